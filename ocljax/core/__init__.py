@@ -1,0 +1,1 @@
+"""The types and arithmetic that every other package shares."""

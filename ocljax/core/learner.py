@@ -1,0 +1,126 @@
+"""The tools that a method is handed: a model, its loss and an optimiser, behind a few verbs."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from ocljax.core.model import Model, Weights
+from ocljax.core.rows import Batch, Index, PyTree, Scalar
+from ocljax.core.task import Task
+
+
+class TrainState(NamedTuple):
+    """The weights being trained, with their optimiser state."""
+
+    weights: Weights
+    opt_state: optax.OptState
+
+    @property
+    def params(self) -> PyTree:
+        return self.weights.params
+
+
+@dataclass(frozen=True)
+class Clock:
+    """Where in the stream an update falls.
+
+    Attributes:
+        updates: The updates made before this one.
+        position: The stream batch, or the period, being learned from, counted from 0.
+        length: How many of those the stream has.
+    """
+
+    updates: Index = 0
+    position: Index = 0
+    length: int = 1
+
+    def past(self, share: Scalar) -> jax.Array:
+        """Whether this share of the stream has gone by."""
+        # The factor keeps float32 rounding from moving an exact boundary, such as 5% of 100.
+        return jnp.asarray(self.position >= share * self.length * (1 - 1e-6))
+
+
+@dataclass(frozen=True)
+class Learner:
+    """Evaluates and trains weights, so that a method need not know the model.
+
+    Attributes:
+        initial_classes: For each class, whether the initial model was trained on it.
+        rate: A factor on the optimiser's step, by which a schedule acts.
+    """
+
+    model: Model
+    task: Task
+    optimizer: optax.GradientTransformation
+    initial_classes: jax.Array
+    clock: Clock = Clock()
+    rate: Scalar = 1.0
+
+    def start(self, weights: Weights) -> TrainState:
+        """These weights with a fresh optimiser."""
+        return TrainState(weights, self.optimizer.init(weights.params))
+
+    def outputs(self, weights: Weights, batch: Batch) -> jax.Array:
+        """The model's outputs in eval mode."""
+        return self.model.apply(weights, batch.x, batch.mask, None)[0]
+
+    def losses(self, weights: Weights, batch: Batch) -> jax.Array:
+        """Each row's loss in eval mode; zero for padding."""
+        return jnp.where(batch.mask, self.task.loss(self.outputs(weights, batch), batch.y), 0)
+
+    def eval_gradient(self, weights: Weights, batch: Batch) -> PyTree:
+        """The gradient of the mean loss in eval mode."""
+
+        def mean_loss(params: PyTree) -> jax.Array:
+            return batch.mean(self.losses(weights._replace(params=params), batch))
+
+        return jax.grad(mean_loss)(weights.params)
+
+    def gradient(
+        self,
+        weights: Weights,
+        batch: Batch,
+        key: jax.Array,
+        *,
+        loss: Callable[[jax.Array], jax.Array] | None = None,
+        penalty: Callable[[PyTree], jax.Array] | None = None,
+    ) -> tuple[jax.Array, PyTree, PyTree]:
+        """The objective, its gradient and the new statistics, in training mode.
+
+        Args:
+            loss: `outputs -> scalar`, in place of the task's mean loss.
+            penalty: `params -> scalar`, added to the loss.
+        """
+
+        def objective(params: PyTree) -> tuple[jax.Array, PyTree]:
+            outputs, stats = self.model.apply(
+                Weights(params, weights.stats), batch.x, batch.mask, key
+            )
+            value = loss(outputs) if loss else batch.mean(self.task.loss(outputs, batch.y))
+            return value + penalty(params) if penalty else value, stats
+
+        (value, stats), grads = jax.value_and_grad(objective, has_aux=True)(weights.params)
+        return value, grads, stats
+
+    def apply(self, state: TrainState, grads: PyTree, stats: PyTree) -> TrainState:
+        """Give `grads` to the optimiser, and keep `stats`."""
+        updates, opt_state = self.optimizer.update(grads, state.opt_state, state.params)
+        params = optax.apply_updates(state.params, optax.tree.scale(self.rate, updates))
+        return TrainState(Weights(params, stats), opt_state)
+
+    def step(
+        self,
+        state: TrainState,
+        batch: Batch,
+        key: jax.Array,
+        *,
+        loss: Callable[[jax.Array], jax.Array] | None = None,
+        penalty: Callable[[PyTree], jax.Array] | None = None,
+    ) -> tuple[TrainState, jax.Array]:
+        """One optimiser step on `batch`: `gradient`, then `apply`. Also returns the objective."""
+        value, grads, stats = self.gradient(state.weights, batch, key, loss=loss, penalty=penalty)
+        return self.apply(state, grads, stats), value

@@ -1,0 +1,80 @@
+"""What a bounded memory of row ids keeps."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+
+import jax
+import jax.numpy as jnp
+
+from ocljax.core.draws import Sample
+from ocljax.core.learner import Learner
+from ocljax.core.model import Weights
+from ocljax.core.randomness import below, seed_of
+from ocljax.core.rows import PADDING, Batch, PyTree
+
+
+@dataclass(frozen=True)
+class Offer:
+    """A batch that has just been trained on, offered to the memory.
+
+    Attributes:
+        weights: The weights after the update.
+        batch: The rows on offer, with any padding last.
+        batches: The rule's own draws, by name.
+        offered: How many rows were offered before these.
+        capacity: The number of slots.
+    """
+
+    learner: Learner
+    weights: Weights
+    batch: Batch
+    batches: Mapping[str, Batch]
+    offered: jax.Array
+    capacity: int
+    key: jax.Array
+
+    @property
+    def arrivals(self) -> jax.Array:
+        """Each row's number among all rows ever offered, which is its slot while there is room."""
+        return self.offered + jnp.arange(len(self.batch.mask))
+
+
+@dataclass(frozen=True, kw_only=True)
+class MemoryRule:
+    """Chooses which rows a full memory forgets. While there is room, every row is appended.
+
+    Attributes:
+        place: `(state, offer) -> (state, slots)`: for each row the slot that it overwrites, or
+            -1 to drop it.
+        init: `capacity -> state`.
+        draws: Further batches that `place` needs, by name.
+    """
+
+    place: Callable[[PyTree, Offer], tuple[PyTree, jax.Array]]
+    init: Callable[[int], PyTree] = lambda capacity: None
+    draws: Mapping[str, Sample] = field(default_factory=dict)
+
+
+def _overwrite_oldest(state: None, offer: Offer) -> tuple[None, jax.Array]:
+    return state, offer.arrivals % offer.capacity
+
+
+def _overwrite_at_random(state: None, offer: Offer) -> tuple[None, jax.Array]:
+    slots = below(seed_of(offer.key), offer.arrivals, offer.arrivals + 1)
+    return state, jnp.where(slots < offer.capacity, slots, PADDING)
+
+
+RULES = {
+    "fifo": MemoryRule(place=_overwrite_oldest),
+    "reservoir": MemoryRule(place=_overwrite_at_random),
+}
+
+
+def write(memory: jax.Array, offer: Offer, slots: jax.Array, values: jax.Array) -> jax.Array:
+    """Put one value for each offered row in its slot, appending instead while there is room."""
+    slots = jnp.where(offer.arrivals < offer.capacity, offer.arrivals, slots)
+    slots = jnp.where(offer.batch.mask, slots, PADDING)
+    # A scatter leaves the winner of a shared slot to the hardware; here the later row wins.
+    superseded = jnp.triu(slots[:, None] == slots, k=1).any(1)
+    slots = jnp.where(superseded, PADDING, slots)
+    return memory.at[slots].set(values, mode="drop", wrap_negative_indices=False)

@@ -1,0 +1,72 @@
+"""Rows are ids: a store holds the data once, and everything else holds row numbers."""
+
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import jax
+import jax.numpy as jnp
+
+PyTree: TypeAlias = Any
+Scalar: TypeAlias = jax.Array | float
+Index: TypeAlias = jax.Array | int
+
+PADDING = -1
+"""The id of a row that is not there."""
+
+
+def lookup(values: jax.Array, positions: Index, fill: int = 0) -> jax.Array:
+    """`values[positions]`, with `fill` at padding and past the end."""
+    return (
+        jnp.asarray(values)
+        .at[positions]
+        .get(mode="fill", fill_value=fill, wrap_negative_indices=False)
+    )
+
+
+def ceil_div(numerator: Any, denominator: Any) -> Any:
+    return -(-numerator // denominator)
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Batch:
+    """A fixed number of rows, some of which may be padding.
+
+    Attributes:
+        x: The inputs: an array or a pytree of arrays, rows first.
+        y: Class numbers, or standardised targets. Zero in rows without a label.
+        mask: False for padding.
+        pseudo: True where `y` is a pseudo-label.
+    """
+
+    x: PyTree
+    y: jax.Array
+    mask: jax.Array
+    pseudo: jax.Array
+
+    def mean(self, per_row: jax.Array) -> jax.Array:
+        """The mean of one number a row over the real rows; zero if there are none."""
+        return jnp.where(self.mask, per_row, 0).sum() / jnp.maximum(self.mask.sum(), 1)
+
+    def take(self, positions: jax.Array) -> "Batch":
+        """The rows at `positions`. A position outside the batch gives padding."""
+        return jax.tree.map(lambda leaf: lookup(leaf, positions), self)
+
+    def join(self, other: "Batch") -> "Batch":
+        """This batch's rows, then the other's."""
+        return jax.tree.map(lambda *leaves: jnp.concatenate(leaves), self, other)
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Store:
+    """A data set addressed by row number. `known` is False where a row has no target."""
+
+    x: PyTree
+    y: jax.Array
+    known: jax.Array
+
+    def inputs(self, ids: jax.Array) -> Batch:
+        """The rows `ids`, without their labels."""
+        x = jax.tree.map(lambda leaf: lookup(leaf, ids), self.x)
+        return Batch(x, jnp.zeros(ids.shape, self.y.dtype), ids >= 0, jnp.zeros(ids.shape, bool))

@@ -1,0 +1,74 @@
+"""A stream is a store and the ids of its periods."""
+
+from dataclasses import dataclass, field
+
+import jax
+import jax.numpy as jnp
+
+from ocljax.core.pools import Span
+from ocljax.core.rows import Index, PyTree, Store
+from ocljax.core.task import Task
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Parts:
+    """Lists of ids laid end to end: part i is `ids[offsets[i] : offsets[i + 1]]`."""
+
+    ids: jax.Array
+    offsets: jax.Array
+
+    @property
+    def count(self) -> int:
+        return len(self.offsets) - 1
+
+    def span(self, first: Index, stop: Index | None = None, hidden: bool = False) -> Span:
+        """Part `first`, or the parts from it up to `stop`. Parts that do not exist are empty."""
+        offsets = jnp.asarray(self.offsets)
+        start = offsets[jnp.clip(first, 0, self.count)]
+        end = offsets[jnp.clip(first + 1 if stop is None else stop, 0, self.count)]
+        return Span(self.ids, start, end - start, hidden)
+
+
+@dataclass(frozen=True)
+class Extent:
+    """The row counts that shape a compiled program. All other sizes are traced."""
+
+    initial: int
+    later: int
+    longest_period: int
+    longest_heldout: int
+    regression_test: int
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Stream:
+    """Periods 0 to T over a store, as a pytree. Make one with `make_stream`.
+
+    Attributes:
+        train: Each period's training part, in time order.
+        heldout: Each period's held-out part.
+        regression: The regression set's training part, then its test part.
+        initial_classes: For each class, whether the initial model's rows hold it.
+        target_mean: With `target_scale`, turns a standardised target back into its own units.
+    """
+
+    store: Store
+    train: Parts
+    heldout: Parts
+    regression: Parts
+    initial_classes: jax.Array
+    target_mean: jax.Array
+    target_scale: jax.Array
+    task: Task = field(metadata={"static": True})
+    extent: Extent = field(metadata={"static": True})
+
+    @property
+    def periods(self) -> int:
+        """T: the number of periods after period 0."""
+        return self.train.count - 1
+
+    def example(self) -> PyTree:
+        """A batch of one row of zeros, to initialise a model with."""
+        return jax.tree.map(lambda x: jnp.zeros((1, *x.shape[1:]), x.dtype), self.store.x)

@@ -1,0 +1,30 @@
+"""Experience replay: the real-time baseline, and the unit of complexity."""
+
+from fractions import Fraction
+from typing import Annotated
+
+import jax
+
+from ocljax.core.draws import Epoch, Sample
+from ocljax.core.learner import Learner, TrainState
+from ocljax.core.method import Batches, Method, Updated
+from ocljax.core.settings import Epochs, Only, Ratio, checked
+
+NEW_AND_REPLAY = {"new": Epoch(), "replay": Sample("retention")}
+
+
+@checked
+def er(epochs: Epochs = 10, steps: Annotated[Ratio, Only("realtime")] = 1) -> Method:
+    """Step on a batch of new rows joined to a batch of replayed ones.
+
+    Args:
+        steps: Updates a trained batch, each with a fresh replay draw. It may be a fraction.
+    """
+
+    def update(
+        learner: Learner, state: TrainState, extra: None, batches: Batches, key: jax.Array
+    ) -> Updated:
+        state, loss = learner.step(state, batches["new"].join(batches["replay"]), key)
+        return state, extra, {"loss": loss}
+
+    return Method(update=update, draws=NEW_AND_REPLAY, epochs=epochs, steps=Fraction(steps))

@@ -1,0 +1,38 @@
+"""ER with an asymmetric cross-entropy (Caccia et al., 2022)."""
+
+import jax
+import jax.numpy as jnp
+
+from ocljax.core.errors import InputError
+from ocljax.core.learner import Learner, TrainState
+from ocljax.core.method import Batches, Method, Updated
+from ocljax.core.settings import Epochs, checked
+from ocljax.methods.er import NEW_AND_REPLAY
+
+
+@checked
+def er_ace(epochs: Epochs = 10) -> Method:
+    """ER in which new rows do not compete with earlier classes that their batch lacks."""
+
+    def init(learner: Learner, state: TrainState) -> jax.Array:
+        if learner.task.is_regression:
+            raise InputError("ER-ACE masks classes, and a regression has none. Use er instead.")
+        return learner.initial_classes
+
+    def update(
+        learner: Learner, state: TrainState, seen: jax.Array, batches: Batches, key: jax.Array
+    ) -> Updated:
+        new, replay = batches["new"], batches["replay"]
+        present = learner.task.classes_in(new)
+
+        def asymmetric_loss(outputs: jax.Array) -> jax.Array:
+            on_new, on_replay = jnp.split(outputs, [len(new.mask)])
+            on_new = jnp.where(seen & ~present, jnp.finfo(on_new.dtype).min, on_new)
+            return new.mean(learner.task.loss(on_new, new.y)) + replay.mean(
+                learner.task.loss(on_replay, replay.y)
+            )
+
+        state, loss = learner.step(state, new.join(replay), key, loss=asymmetric_loss)
+        return state, seen | present, {"loss": loss}
+
+    return Method(init=init, update=update, draws=NEW_AND_REPLAY, epochs=epochs)

@@ -1,0 +1,41 @@
+"""The baselines that are plain empirical risk minimisation, and differ only in their rows."""
+
+from fractions import Fraction
+
+import jax
+
+from ocljax.core.draws import Epoch
+from ocljax.core.learner import Learner, TrainState
+from ocljax.core.method import Batches, Method, Updated
+from ocljax.core.settings import Epochs, checked
+
+
+def _update(
+    learner: Learner, state: TrainState, extra: None, batches: Batches, key: jax.Array
+) -> Updated:
+    (batch,) = batches.values()
+    state, loss = learner.step(state, batch, key)
+    return state, extra, {"loss": loss}
+
+
+def fbo() -> Method:
+    """First batch only: keep the initial model."""
+    return Method(update=_update, epochs=0, steps=Fraction(0))
+
+
+@checked
+def nbo(epochs: Epochs = 10) -> Method:
+    """New batch only: fine-tune on the new rows."""
+    return Method(update=_update, epochs=epochs)
+
+
+@checked
+def er_fifo(epochs: Epochs = 10) -> Method:
+    """Train on the new, recent and regression rows together."""
+    return Method(update=_update, draws={"rows": Epoch("labelled")}, epochs=epochs)
+
+
+@checked
+def er_fifo_rw(epochs: Epochs = 10) -> Method:
+    """ER-FIFO with the new, recent and regression pools weighted equally."""
+    return Method(update=_update, draws={"rows": Epoch("labelled", balanced=True)}, epochs=epochs)

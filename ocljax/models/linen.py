@@ -1,0 +1,43 @@
+"""Any Flax Linen module as a model."""
+
+import inspect
+from typing import Any
+
+import flax.linen as nn
+import jax
+
+from ocljax.core.model import Model, Weights
+from ocljax.core.rows import PyTree
+
+
+def from_linen(module: nn.Module) -> Model:
+    """Adapt a module whose `__call__` takes a batch, and optionally `train` and `mask`.
+
+    Collections other than `params`, such as `batch_stats`, become the weights' `stats`. Dropout
+    draws from the `dropout` stream. A module with batch norm should pass `mask` on to it, or
+    padding reaches its statistics.
+    """
+    accepted = inspect.signature(module.__call__).parameters
+
+    def options(**offered: Any) -> dict[str, Any]:
+        return {name: value for name, value in offered.items() if name in accepted}
+
+    def init(key: jax.Array, x: PyTree) -> Weights:
+        mask = jax.numpy.ones(len(jax.tree.leaves(x)[0]), bool)
+        variables = dict(module.init(key, x, **options(train=False, mask=mask)))
+        return Weights(variables.pop("params"), variables)
+
+    def apply(
+        weights: Weights, x: PyTree, mask: jax.Array, key: jax.Array | None
+    ) -> tuple[jax.Array, PyTree]:
+        train = key is not None
+        outputs, stats = module.apply(
+            {"params": weights.params, **weights.stats},
+            x,
+            rngs=None if key is None else {"dropout": key},
+            mutable=list(weights.stats) if train else [],
+            **options(train=train, mask=mask),
+        )
+        return outputs, dict(stats) if train else weights.stats
+
+    return Model(init, apply)

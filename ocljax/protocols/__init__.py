@@ -1,0 +1,1 @@
+"""Protocols own time: they reveal labels, score, fill the pools and call a method."""

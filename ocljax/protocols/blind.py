@@ -1,0 +1,31 @@
+"""The blind baseline (Hammoud et al., 2023): guess from recent labels, never from the input."""
+
+import numpy as np
+
+from ocljax.core.task import Task
+
+HISTORIES = (1, 10, 100, 1000)
+_BLOCK_NUMBERS = 2**22
+
+
+def blind_guesses(task: Task, labels: np.ndarray, available: np.ndarray, k: int) -> np.ndarray:
+    """For each count in `available`, the commonest of the last `k` of that many `labels`.
+
+    A regression takes their mean. The lowest class wins a tie; with no labels the guess is 0.
+    """
+    if task.is_regression:
+        sums = np.concatenate([[0], np.cumsum(labels, dtype=float)])
+        first = np.maximum(available - k, 0)
+        return (sums[available] - sums[first]) / np.maximum(available - first, 1)
+    absent = task.outputs  # A class of its own for the time before the first label.
+    windows = np.lib.stride_tricks.sliding_window_view(
+        np.concatenate([np.full(k, absent), labels]), k
+    )
+    blocks = np.array_split(available, 1 + len(available) * (k + absent) // _BLOCK_NUMBERS)
+    return np.concatenate([_commonest(windows[block], absent) for block in blocks])
+
+
+def _commonest(windows: np.ndarray, classes: int) -> np.ndarray:
+    bins = windows + (classes + 1) * np.arange(len(windows))[:, None]
+    counts = np.bincount(bins.ravel(), minlength=len(windows) * (classes + 1))
+    return counts.reshape(-1, classes + 1)[:, :classes].argmax(1)

@@ -1,0 +1,79 @@
+"""A method's training cost, measured from its traced update."""
+
+import dataclasses
+from fractions import Fraction
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from ocljax.core.flops import count_flops
+from ocljax.core.learner import Clock, TrainState
+from ocljax.core.memory import MemoryRule, Offer
+from ocljax.core.method import Method
+from ocljax.core.model import Model
+from ocljax.core.rows import PADDING, PyTree
+from ocljax.core.settings import Size, checked
+from ocljax.core.stream import Stream
+from ocljax.methods.er import er
+from ocljax.protocols.learning import Trainer
+
+
+@dataclasses.dataclass(frozen=True)
+class Cost:
+    """The floating-point operations of training on one batch. Prediction is not counted."""
+
+    flops: float
+    er_flops: float
+
+    @property
+    def ratio(self) -> float:
+        return self.flops / self.er_flops
+
+    @property
+    def complexity(self) -> Fraction:
+        """The ratio to the nearest twelfth, so that 1.002 skips nothing."""
+        return Fraction(max(round(12 * self.ratio), 1), 12)
+
+
+@checked
+def measure_cost(
+    model: Model,
+    method: Method,
+    optimizer: optax.GradientTransformation,
+    stream: Stream,
+    /,
+    *,
+    batch_size: Size = 10,
+) -> Cost:
+    """Count what `method` and ER each spend on a batch of `stream`. Nothing is compiled or run."""
+    trainers = (Trainer(model, rule, optimizer, batch_size, None) for rule in (method, er()))
+    return Cost(*(_flops_per_batch(trainer, stream) for trainer in trainers))
+
+
+def _flops_per_batch(trainer: Trainer, stream: Stream) -> float:
+    method, rule = trainer.method, trainer.method.memory
+    key = jax.eval_shape(jax.random.key, 0)
+    count = jax.ShapeDtypeStruct((), jnp.int32)
+    learning = jax.eval_shape(
+        lambda key, stream: trainer.init(stream, trainer.model.init(key, stream.example())),
+        *(key, stream),
+    )
+
+    def update(stream: Stream, train: TrainState, extra: PyTree, n: int, key: jax.Array) -> PyTree:
+        learner = dataclasses.replace(trainer.learner(stream), clock=Clock(n, n))
+        batches = trainer.blank_batches(stream.store, method.draws)
+        return method.update(learner, train, extra, batches, key)
+
+    def remember(stream: Stream, train: TrainState, n: jax.Array, key: jax.Array) -> PyTree:
+        if not isinstance(rule, MemoryRule):
+            return None
+        batch = stream.store.inputs(jnp.full(trainer.batch_size, PADDING))
+        batches = trainer.blank_batches(stream.store, rule.draws)
+        room = trainer.batch_size
+        offer = Offer(trainer.learner(stream), train.weights, batch, batches, n, room, key)
+        return rule.place(rule.init(room), offer)
+
+    per_update = count_flops(update, stream, learning.train, learning.extra, count, key)
+    per_batch = count_flops(remember, stream, learning.train, count, key)
+    return float(method.steps) * per_update + min(float(method.steps), 1) * per_batch

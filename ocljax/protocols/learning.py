@@ -1,0 +1,187 @@
+"""Calling a method: the part of the state that updates change, and a phase of epochs."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import NamedTuple, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from ocljax.core.draws import Draw, Epoch
+from ocljax.core.errors import InputError
+from ocljax.core.learner import Learner, TrainState
+from ocljax.core.method import Batches, Diagnostics, Method
+from ocljax.core.model import Model, Weights
+from ocljax.core.pools import Pools, epoch_steps, gather, pick, pool_for
+from ocljax.core.randomness import fold, key_of
+from ocljax.core.rows import PADDING, Index, PyTree, Scalar, Store
+from ocljax.core.stream import Stream
+from ocljax.core.trees import all_finite
+from ocljax.protocols.loop import run_steps
+
+Schedule: TypeAlias = Callable[[jax.Array], Scalar]
+
+HEALTHY = -1
+
+
+class Learning(NamedTuple):
+    """A model in training under a method.
+
+    Attributes:
+        diverged_at: How many updates had been made when a loss or a weight stopped being
+            finite, or -1.
+        totals: The sums of the method's diagnostics over all updates.
+    """
+
+    train: TrainState
+    extra: PyTree
+    updates: jax.Array
+    diverged_at: jax.Array
+    totals: Diagnostics
+
+    def marked_unless(self, finite: jax.Array) -> "Learning":
+        newly = (self.diverged_at == HEALTHY) & ~finite
+        return self._replace(diverged_at=jnp.where(newly, self.updates, self.diverged_at))
+
+
+@dataclass(frozen=True)
+class Trainer:
+    """A method with everything that it trains with."""
+
+    model: Model
+    method: Method
+    optimizer: optax.GradientTransformation
+    batch_size: int
+    schedule: Schedule | None
+
+    def learner(self, stream: Stream) -> Learner:
+        return Learner(self.model, stream.task, self.optimizer, stream.initial_classes)
+
+    def init(self, stream: Stream, weights: Weights) -> Learning:
+        learner = self.learner(stream)
+        train = learner.start(weights)
+        extra = self.method.init(learner, train)
+        # A Python number would be typed weakly, and retrace once an update had made it an array.
+        train, extra = jax.tree.map(_strongly_typed, (train, extra))
+        batches = self.blank_batches(stream.store, self.method.draws)
+        check_outputs(learner, weights, batches)
+        updated = jax.eval_shape(
+            lambda: self.method.update(learner, train, extra, batches, jax.random.key(0))
+        )
+        totals = {name: jnp.float32(0) for name in _diagnostics_of(updated, (train, extra))}
+        return Learning(train, extra, jnp.int32(0), jnp.int32(HEALTHY), totals)
+
+    def blank_batches(self, store: Store, draws: Mapping[str, Draw]) -> Batches:
+        """Batches of padding, in the shapes that `draws` gives."""
+        sizes = {name: 1 if isinstance(d, Epoch) else d.size for name, d in draws.items()}
+        return {
+            name: store.inputs(jnp.full(size * self.batch_size, PADDING))
+            for name, size in sizes.items()
+        }
+
+    def update(
+        self, learner: Learner, learning: Learning, batches: Batches, key: jax.Array, at: Scalar
+    ) -> Learning:
+        """One update, made when the share `at` of the training phase has gone by."""
+        learner = dataclasses.replace(
+            learner,
+            clock=dataclasses.replace(learner.clock, updates=learning.updates),
+            rate=self.schedule(jnp.asarray(at)) if self.schedule else 1.0,
+        )
+        train, extra, seen = self.method.update(
+            learner, learning.train, learning.extra, batches, key
+        )
+        totals = {name: t + jnp.float32(seen[name]) for name, t in learning.totals.items()}
+        learning = learning.marked_unless(jnp.isfinite(seen["loss"]))
+        return Learning(train, extra, learning.updates + 1, learning.diverged_at, totals)
+
+    def steps(self, pools: Pools) -> jax.Array:
+        """The length of a phase of epochs over these pools."""
+        return self.method.epochs * epoch_steps(self.method.epoch, pools, self.batch_size)
+
+    def run_epochs(
+        self,
+        learner: Learner,
+        learning: Learning,
+        store: Store,
+        pools: Pools,
+        seed: jax.Array,
+        between: tuple[Index, Index],
+    ) -> Learning:
+        """The steps of the phase that lie `between` two counts. Cutting a phase changes nothing."""
+        if self.method.steps == 0:
+            return learning
+        draws, steps = self.method.draws, self.steps(pools)
+
+        def plan(step: jax.Array) -> PyTree:
+            return pick_all(draws, pools, self.batch_size, seed, step), step_key(seed, step)
+
+        def body(learning: Learning, step: jax.Array, planned: PyTree) -> Learning:
+            positions, key = planned
+            batches = gather_all(store, draws, pools, positions)
+            return self.update(learner, learning, batches, key, step / steps)
+
+        start, stop = (jnp.clip(count, 0, steps) for count in between)
+        learning = run_steps(plan, body, learning, start, stop)
+        return learning.marked_unless((stop < steps) | all_finite(learning.train.weights))
+
+    def serve(self, learning: Learning) -> Weights:
+        return self.method.serve(learning.train, learning.extra)
+
+
+def pick_all(
+    draws: Mapping[str, Draw], pools: Pools, batch_size: int, seed: jax.Array, step: Index
+) -> dict[str, jax.Array]:
+    """Each draw's positions. Methods that make the same draws see the same rows."""
+    samples = [name for name, draw in draws.items() if not isinstance(draw, Epoch)]
+    lanes = {name: 2 + number for number, name in enumerate(samples)}
+    return {
+        name: pick(draw, pools, batch_size, fold(seed, lanes.get(name, 1)), step)
+        for name, draw in draws.items()
+    }
+
+
+def step_key(seed: jax.Array, step: Index) -> jax.Array:
+    return key_of(fold(fold(seed, 0), step))
+
+
+def gather_all(
+    store: Store, draws: Mapping[str, Draw], pools: Pools, positions: Mapping[str, jax.Array]
+) -> Batches:
+    return {name: gather(store, pool_for(d, pools), positions[name]) for name, d in draws.items()}
+
+
+def _strongly_typed(leaf: Scalar) -> jax.Array:
+    array = jnp.asarray(leaf)
+    return array.astype(array.dtype) if array.weak_type else array
+
+
+def check_outputs(learner: Learner, weights: Weights, batches: Batches) -> None:
+    batch = next(iter(batches.values()))
+    shape = jax.eval_shape(lambda: learner.outputs(weights, batch)).shape
+    if shape != (len(batch.mask), learner.task.outputs):
+        raise InputError(
+            f"The model gave outputs of shape {shape} for {len(batch.mask)} rows, but the task "
+            f"needs {learner.task.outputs} a row. Build it with outputs=stream.task.outputs."
+        )
+
+
+def _diagnostics_of(updated: PyTree, state: PyTree) -> list[str]:
+    """The names of an update's diagnostics, once its result is known to fit the contract."""
+    if not (isinstance(updated, tuple) and len(updated) == 3 and isinstance(updated[2], dict)):
+        raise InputError("A method's update must return (state, extra, {'loss': loss}).")
+    if "loss" not in updated[2] or any(leaf.shape for leaf in jax.tree.leaves(updated[2])):
+        raise InputError("A method's diagnostics must be scalars, and one must be named 'loss'.")
+    before, after = (
+        jax.tree.map(lambda leaf: f"{leaf.dtype}{list(leaf.shape)}", tree)
+        for tree in (state, updated[:2])
+    )
+    for part, was, now in zip(("state", "extra"), before, after, strict=True):
+        if was != now:
+            raise InputError(
+                f"A method's {part} must keep its shapes and dtypes, but update turned {was} "
+                f"into {now}."
+            )
+    return list(updated[2])

@@ -1,0 +1,44 @@
+"""The compiled loop that every protocol runs in."""
+
+from collections.abc import Callable
+from typing import TypeVar
+
+import jax
+import jax.numpy as jnp
+
+from ocljax.core.rows import Index, PyTree, ceil_div
+
+Carry = TypeVar("Carry")
+
+NO_LIMIT = 2**31 - 1
+
+
+def run_steps(
+    plan: Callable[[jax.Array], PyTree],
+    body: Callable[[Carry, jax.Array, PyTree], Carry],
+    carry: Carry,
+    start: Index,
+    stop: Index,
+    chunk: int = 64,
+) -> Carry:
+    """`carry = body(carry, step, plan(step))` for each step from `start` up to `stop`.
+
+    Plans are made a chunk at a time, which is far cheaper than one by one. Both bounds are
+    traced, so one program serves every length, and steps past `stop` cost nothing.
+    """
+
+    def run_chunk(number: jax.Array, carry: Carry) -> Carry:
+        first = start + number * chunk
+        plans = jax.vmap(plan)(first + jnp.arange(chunk))
+
+        def run_step(i: jax.Array, carry: Carry) -> Carry:
+            return body(carry, first + i, jax.tree.map(lambda leaf: leaf[i], plans))
+
+        return jax.lax.fori_loop(0, jnp.minimum(stop - first, chunk), run_step, carry)
+
+    return jax.lax.fori_loop(0, ceil_div(jnp.asarray(stop - start), chunk), run_chunk, carry)
+
+
+def stop_after(cursor: jax.Array, budget: Index) -> jax.Array:
+    """`cursor + budget`, without overflow."""
+    return cursor + jnp.minimum(budget, NO_LIMIT - cursor)

@@ -1,0 +1,1 @@
+"""Cutting rows into periods, held-out parts and a regression set."""

@@ -1,0 +1,120 @@
+"""Streams from NumPy arrays."""
+
+from typing import Any
+
+import jax
+import numpy as np
+
+from ocljax.core.errors import InputError
+from ocljax.core.rows import PADDING, PyTree, Store
+from ocljax.core.settings import BelowOne, Seed, Size, checked
+from ocljax.core.stream import Extent, Parts, Stream
+from ocljax.core.task import Task
+from ocljax.streams.split import Split, split_rows
+
+
+@checked
+def make_stream(
+    x: Any,
+    y: Any,
+    period: Any,
+    *,
+    classes: Size | None,
+    holdout: BelowOne = 0.2,
+    regression_set: Any = None,
+    seed: Seed = 0,
+) -> Stream:
+    """A stream on the device, from rows in time order.
+
+    >>> x, y = np.zeros((100, 3)), np.arange(100) % 2
+    >>> make_stream(x, y, period=np.arange(100) // 25, classes=2).periods
+    3
+
+    Args:
+        x: An array, or a dict of arrays, rows first. It is used as it is: scale it beforehand.
+        y: Class numbers from 0, or regression targets. NaN marks a row without a target.
+        period: Each row's period number. Period 0 trains the initial model, and may be empty.
+        classes: The number of classes, or None for a regression.
+        holdout: The share of each period that is held out.
+        regression_set: A mask of rows. Those in period 0 become the regression set, half for
+            training and half for testing.
+        seed: Chooses the held-out rows and the halves.
+    """
+    x = jax.tree.map(np.asarray, x, is_leaf=lambda node: isinstance(node, list))
+    period = np.asarray(period)
+    try:
+        y = np.asarray(y, float)
+    except (TypeError, ValueError):
+        raise InputError("y must hold numbers: class numbers from 0, or targets.") from None
+    protected = np.zeros(y.shape, bool) if regression_set is None else np.asarray(regression_set)
+    _check_arrays(x, y, period, protected, classes)
+    split = split_rows(period, ~np.isnan(y), protected, holdout, seed)
+    return assemble(x, y, split, Task(classes))
+
+
+def _check_arrays(
+    x: PyTree, y: np.ndarray, period: np.ndarray, protected: np.ndarray, classes: int | None
+) -> None:
+    shapes = [leaf.shape[:1] for leaf in jax.tree.leaves(x)]
+    if len({*shapes, y.shape, period.shape, protected.shape}) != 1:
+        raise InputError(
+            "x, y, period and regression_set must each have one entry a row, but their shapes "
+            f"are {jax.tree.map(np.shape, x)}, {y.shape}, {period.shape} and {protected.shape}."
+        )
+    if not np.issubdtype(period.dtype, np.integer) or (period < 0).any():
+        raise InputError("period must hold whole numbers from 0.")
+    if protected.dtype != bool:
+        raise InputError("regression_set must be a boolean mask, with one entry a row.")
+    if not all(
+        leaf.dtype.kind in "biuf" and np.isfinite(leaf).all() for leaf in jax.tree.leaves(x)
+    ):
+        raise InputError("x must hold finite numbers. Encode text and fill missing values first.")
+    targets = y[~np.isnan(y)]
+    if np.isinf(targets).any():
+        raise InputError("y holds an infinite value. Use NaN for a row without a target.")
+    if classes is not None and not np.isin(targets, np.arange(classes)).all():
+        raise InputError(f"With classes={classes}, y must hold whole numbers 0 to {classes - 1}.")
+
+
+def assemble(x: PyTree, y: np.ndarray, split: Split, task: Task) -> Stream:
+    """Put checked arrays on the device, standardising a regression's target on period 0."""
+    known = ~np.isnan(y)
+    mean, scale = 0.0, 1.0
+    if task.is_regression and len(split.initial):
+        mean, scale = mean_and_scale(y[split.initial])
+    targets = np.where(known, (y - mean) / scale, 0)
+    x = jax.tree.map(lambda leaf: leaf.astype(np.float32) if leaf.dtype == float else leaf, x)
+    seen = np.isin(np.arange(task.outputs), y[split.initial]) | task.is_regression
+    stream = Stream(
+        store=Store(x, targets.astype(np.float32 if task.is_regression else np.int32), known),
+        train=_parts(split.train),
+        heldout=_parts(split.heldout),
+        regression=_parts([split.regression_train, split.regression_test]),
+        initial_classes=jax.device_put(seen),
+        target_mean=jax.device_put(np.float32(mean)),
+        target_scale=jax.device_put(np.float32(scale)),
+        task=task,
+        extent=Extent(
+            initial=len(split.initial),
+            later=sum(map(len, split.train[1:])),
+            longest_period=max(map(len, split.train[1:])),
+            longest_heldout=max(map(len, split.heldout)),
+            regression_test=len(split.regression_test),
+        ),
+    )
+    return jax.device_put(stream)
+
+
+def mean_and_scale(values: np.ndarray) -> tuple[float, float]:
+    """What standardises `values`. A constant is divided by its size, if that is above 1."""
+    mean = float(values.mean())
+    if values.min() == values.max():
+        return float(values[0]), max(1.0, abs(mean))
+    return mean, float(values.std())
+
+
+def _parts(lists: list[np.ndarray]) -> Parts:
+    # The trailing padding keeps the array from being empty, which a gather refuses.
+    ids = np.concatenate([*lists, [PADDING]]).astype(np.int32)
+    offsets = np.cumsum([0, *map(len, lists)]).astype(np.int32)
+    return Parts(jax.device_put(ids), jax.device_put(offsets))
