@@ -9,12 +9,21 @@ from ocljax.core.errors import InputError
 
 @dataclass(frozen=True)
 class Split:
-    """Row ids in time order. No row is in two lists."""
+    """Row ids in time order. No row is in two of the first four fields.
+
+    Attributes:
+        spare: For the oracle on a group schedule: for each period, labelled rows of its
+            distribution that are not in it. Period 0's list is empty.
+        heldout_position: For held-out rows whose ids do not say when they fall: each one's place
+            in the stream from 0 to 1, in the order of `heldout[1:]`.
+    """
 
     train: list[np.ndarray]
     heldout: list[np.ndarray]
     regression_train: np.ndarray
     regression_test: np.ndarray
+    spare: list[np.ndarray] | None = None
+    heldout_position: np.ndarray | None = None
 
     @property
     def initial(self) -> np.ndarray:

@@ -1,0 +1,1 @@
+"""Files into data sets: the only code that reads users' data."""

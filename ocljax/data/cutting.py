@@ -1,0 +1,64 @@
+"""How each protocol cuts rows that are in time order."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from ocljax.core.errors import InputError
+from ocljax.data.dataset import Request
+from ocljax.streams.split import Split, split_rows
+
+SCALING_ROWS = 256
+"""Without a warm-up, a table's scaling is fitted on this many leading rows."""
+
+_DEFAULT_HOLDOUT = {"pds": 0.2, "realtime": 0.0}
+
+
+@dataclass(frozen=True)
+class Cut:
+    """A split, with the hold-out share and the warm-up that made it."""
+
+    split: Split
+    holdout: float
+    warmup: int
+
+    def fitting_rows(self, rows: int) -> np.ndarray:
+        """The rows that scaling and vocabularies may be fitted on."""
+        initial = self.split.initial
+        return initial if len(initial) else np.arange(min(SCALING_ROWS, rows))
+
+
+def cut_by_time(
+    request: Request,
+    periods: Callable[[], np.ndarray],
+    y: np.ndarray,
+    *,
+    is_regression: bool,
+    protected: np.ndarray | None,
+    holdout: float | None,
+    seed: int,
+) -> Cut:
+    """Cut into `periods()` under `pds`, and into a warm-up and a stream under `realtime`."""
+    rows, warmup = len(y), 0
+    if request.protocol == "pds":
+        period = periods()
+    else:
+        # A regression needs some targets ahead of time, for their scale.
+        default = min(SCALING_ROWS, rows // 2) if is_regression else 0
+        warmup = default if request.warmup is None else request.warmup
+        if warmup >= rows:
+            raise InputError(
+                f"protocol.warmup is {warmup}, which leaves none of the {rows} rows to stream. "
+                "Make it smaller."
+            )
+        period = (np.arange(rows) >= warmup).astype(int)
+    holdout = _DEFAULT_HOLDOUT[request.protocol] if holdout is None else holdout
+    mask = np.zeros(rows, bool) if protected is None else protected
+    split = split_rows(period, ~np.isnan(y), mask, holdout, seed)
+    if (request.protocol == "pds" or warmup) and not len(split.initial):
+        raise InputError(
+            "No row of period 0 has a target, so there is nothing to train the initial model on. "
+            "Raise data.initial_periods, or protocol.warmup."
+        )
+    return Cut(split, holdout, warmup)

@@ -1,0 +1,91 @@
+"""What a data source is asked for, and what it gives.
+
+A source is a function `source(request, /, **settings) -> Dataset`.
+"""
+
+import hashlib
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal, TypeAlias
+
+import numpy as np
+
+from ocljax.core.host_rows import HostRows
+from ocljax.core.task import Task
+from ocljax.streams.split import Split
+
+Inputs: TypeAlias = Literal["table", "text", "image"]
+
+
+@dataclass(frozen=True)
+class Tokenizer:
+    """Turns texts into rows of int32 token ids, padded with 0. `name` identifies it in caches."""
+
+    name: str
+    encode: Callable[[Sequence[str]], np.ndarray] = field(compare=False)
+
+
+@dataclass(frozen=True)
+class Request:
+    """What the protocol and the model need of a source.
+
+    Attributes:
+        warmup: Under `realtime`, how many leading rows make period 0. None leaves it to the source.
+        tokenizer: The text model's, if there is one.
+        oracle: Whether `Split.spare` is wanted.
+    """
+
+    protocol: Literal["pds", "realtime"] = "pds"
+    warmup: int | None = None
+    tokenizer: Tokenizer | None = None
+    oracle: bool = False
+
+
+@dataclass(frozen=True)
+class Groups:
+    """The groups of a stream that follows a schedule. `of_row` indexes `names`, or is -1."""
+
+    names: tuple[str, ...]
+    of_row: np.ndarray
+
+
+@dataclass(frozen=True)
+class Dataset:
+    """A stream on the host.
+
+    Attributes:
+        x: float32 features, int32 token ids, or images (uint8 RGB or float32), rows first.
+        y: Class numbers or targets in their own units, as float64. NaN where there is none.
+        split: Under `realtime`, period 0 is the warm-up and the later periods are the stream.
+        classes: The class names, or None for a regression.
+        fingerprint: Changes whenever `x` or `y` does.
+        resolved: The source's settings that were left open, as it decided them.
+        warmup: Under `realtime`, the leading rows that became period 0.
+        notes: What the user should know of how the data was read.
+    """
+
+    x: HostRows
+    y: np.ndarray
+    split: Split
+    classes: tuple[str, ...] | None
+    inputs: Inputs
+    fingerprint: str
+    resolved: dict[str, Any] = field(default_factory=dict)
+    warmup: int = 0
+    groups: Groups | None = None
+    notes: tuple[str, ...] = ()
+
+    @property
+    def task(self) -> Task:
+        return Task(None if self.classes is None else len(self.classes))
+
+
+def fingerprint_of(*parts: np.ndarray | str) -> str:
+    digest = hashlib.sha256()
+    for part in parts:
+        array = np.ascontiguousarray(
+            np.frombuffer(part.encode(), np.uint8) if isinstance(part, str) else part
+        )
+        digest.update(f"{array.dtype}{array.shape}".encode())
+        digest.update(array.data)
+    return digest.hexdigest()[:16]
