@@ -1,0 +1,44 @@
+"""A backbone and a head as one model, with the parts that freezing needs."""
+
+import dataclasses
+from collections.abc import Callable
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+
+from ocljax.core.model import Model, Weights
+from ocljax.models.linen import from_linen
+
+
+class Headed(nn.Module):
+    backbone: nn.Module
+    head: nn.Module
+
+    def __call__(self, x: jax.Array, mask: jax.Array, train: bool) -> jax.Array:
+        return self.head(self.backbone(x, mask, train), train)
+
+    def features(self, x: jax.Array) -> jax.Array:
+        return self.backbone(x, jnp.ones(len(x), bool), False)
+
+
+def with_head(
+    backbone: nn.Module,
+    head: nn.Module,
+    pretrained: Callable[[Weights], Weights] | None,
+    mappable: bool = True,
+) -> Model:
+    """The weights are `params["backbone"]` and `params["head"]`; `Model.head` takes the latter."""
+    module = Headed(backbone, head)
+
+    def features(weights: Weights, x: jax.Array) -> jax.Array:
+        variables = {"params": weights.params, **weights.stats}
+        return jnp.asarray(module.apply(variables, x, method=Headed.features))
+
+    return dataclasses.replace(
+        from_linen(module),
+        pretrained=pretrained,
+        features=features,
+        head=from_linen(head),
+        mappable=mappable,
+    )

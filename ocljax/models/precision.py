@@ -1,0 +1,23 @@
+"""The type that a deep model computes in. Its weights and outputs are always float32."""
+
+from typing import Literal, TypeAlias
+
+import jax
+import jax.numpy as jnp
+
+Precision: TypeAlias = Literal["auto", "float32", "bfloat16"]
+
+
+def on_cpu() -> bool:
+    return jax.default_backend() == "cpu"
+
+
+def compute_dtype(precision: Precision) -> jnp.dtype:
+    if precision == "auto":
+        precision = "float32" if on_cpu() else "bfloat16"
+    return jnp.dtype(precision)
+
+
+def widened(x: jax.Array) -> jax.Array:
+    """`x` in at least float32, for sums that bfloat16 would round away."""
+    return x.astype(jnp.promote_types(x.dtype, jnp.float32))
