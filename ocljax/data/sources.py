@@ -2,4 +2,5 @@
 
 SOURCES = {
     "bike": "ocljax.data.bike:bike",
+    "table": "ocljax.data.table:table",
 }

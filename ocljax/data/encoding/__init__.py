@@ -1,0 +1,1 @@
+"""Fitted maps from a frame to a model's inputs and targets."""
