@@ -1,5 +1,7 @@
 """PyTorch's batch norm, with padding kept out of the statistics."""
 
+from typing import NamedTuple
+
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -10,32 +12,79 @@ MOMENTUM = 0.9
 EPSILON = 1e-5
 
 
-def moments(x: jax.Array, mask: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """Each channel's mean and variance over the real images; zeros if there are none."""
-    x, real = widened(x), mask[:, None, None, None]
-    count = jnp.maximum(mask.sum() * x.shape[1] * x.shape[2], 1)
-    mean = jnp.where(real, x, 0).sum((0, 1, 2)) / count
-    return mean, jnp.where(real, (x - mean) ** 2, 0).sum((0, 1, 2)) / count
+class Prepared(NamedTuple):
+    """The part of batch norm that needs no weights, which several layers can share.
+
+    In training, `maps` are standardised by the batch's `mean` and `var`. In eval mode they are
+    untouched, and there are no statistics.
+    """
+
+    maps: jax.Array
+    mean: jax.Array | None = None
+    var: jax.Array | None = None
+
+    def join(self, other: "Prepared") -> "Prepared":
+        """These channels, then the other's."""
+        return jax.tree.map(lambda *parts: jnp.concatenate(parts, -1), self, other)
+
+
+def prepare(x: jax.Array, mask: jax.Array, train: bool) -> Prepared:
+    return _standardise(x, mask) if train else Prepared(x)
 
 
 class BatchNorm(nn.Module):
     train: bool
 
     @nn.compact
-    def __call__(self, x: jax.Array, mask: jax.Array) -> jax.Array:
-        channels = (x.shape[-1],)
+    def __call__(self, x: jax.Array | Prepared, mask: jax.Array) -> jax.Array:
+        maps, mean, var = x if isinstance(x, Prepared) else prepare(x, mask, self.train)
+        channels = (maps.shape[-1],)
         scale = self.param("scale", nn.initializers.ones, channels)
         bias = self.param("bias", nn.initializers.zeros, channels)
-        running_mean = self.variable("batch_stats", "mean", jnp.zeros, channels)
-        running_var = self.variable("batch_stats", "var", jnp.ones, channels)
-        mean, var = running_mean.value, running_var.value
-        if self.train:
-            mean, var = moments(x, mask)
-            count = mask.sum() * x.shape[1] * x.shape[2]
-            rate = jnp.where(count > 1, 1 - MOMENTUM, 0)
-            running_mean.value += rate * (mean - running_mean.value)
-            running_var.value += rate * (
-                var * count / jnp.maximum(count - 1, 1) - running_var.value
-            )
-        y = (x - mean) * (scale * jax.lax.rsqrt(var + EPSILON)) + bias
-        return jnp.where(mask[:, None, None, None], y, 0).astype(x.dtype)
+        kept_mean = self.variable("batch_stats", "mean", jnp.zeros, channels)
+        kept_var = self.variable("batch_stats", "var", jnp.ones, channels)
+        if mean is None or var is None:
+            scale = scale * jax.lax.rsqrt(kept_var.value + EPSILON)
+            return ((maps - kept_mean.value) * scale + bias).astype(maps.dtype)
+        count = _count(maps, mask)
+        rate = jnp.where(count > 1, 1 - MOMENTUM, 0)
+        kept_mean.value += rate * (mean - kept_mean.value)
+        kept_var.value += rate * (var * count / jnp.maximum(count - 1, 1) - kept_var.value)
+        return (maps * scale + bias).astype(maps.dtype)
+
+
+def _count(x: jax.Array, mask: jax.Array) -> jax.Array:
+    return mask.sum() * x.shape[1] * x.shape[2]
+
+
+def _average(x: jax.Array, mask: jax.Array) -> jax.Array:
+    """Each channel's mean over the real images; zero if there are none."""
+    per_image = x.reshape(len(x), -1, x.shape[-1]).sum(1)
+    return jnp.where(mask[:, None], per_image, 0).sum(0) / jnp.maximum(_count(x, mask), 1)
+
+
+def _factor(var: jax.Array, mask: jax.Array) -> jax.Array:
+    """1 / sd, and zero for padding, which would otherwise grow from layer to layer."""
+    return jnp.where(mask[:, None, None, None], jax.lax.rsqrt(var + EPSILON), 0)
+
+
+@jax.custom_vjp
+def _standardise(x: jax.Array, mask: jax.Array) -> Prepared:
+    """Differentiated by hand, in half the passes over memory. The statistics get no gradient."""
+    mean = _average(widened(x), mask)
+    var = _average((x - mean) ** 2, mask)
+    return Prepared(((x - mean) * _factor(var, mask)).astype(x.dtype), mean, var)
+
+
+def _forward(x: jax.Array, mask: jax.Array) -> tuple[Prepared, tuple]:
+    prepared = _standardise(x, mask)
+    return prepared, (prepared.maps, prepared.var, mask)
+
+
+def _backward(saved: tuple, cotangent: Prepared) -> tuple[jax.Array, None]:
+    (z, var, mask), dz = saved, widened(cotangent.maps)
+    dx = (dz - _average(dz, mask) - z * _average(dz * z, mask)) * _factor(var, mask)
+    return dx.astype(z.dtype), None
+
+
+_standardise.defvjp(_forward, _backward)

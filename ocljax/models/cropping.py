@@ -3,7 +3,18 @@
 import jax
 import jax.numpy as jnp
 
+from ocljax.core.errors import InputError
 from ocljax.core.randomness import below, fold, seed_of
+from ocljax.core.rows import PyTree
+
+
+def check_images(x: PyTree, reader: str) -> None:
+    is_image = getattr(x, "ndim", None) == 4
+    if not is_image or not (x.dtype == jnp.uint8 or jnp.issubdtype(x.dtype, jnp.floating)):
+        raise InputError(
+            f"{reader} needs images, as uint8 or floats shaped [rows, height, width, channels], "
+            f"but it was given {jax.tree.map(lambda leaf: f'{leaf.dtype}{list(leaf.shape)}', x)}."
+        )
 
 
 def flip(key: jax.Array, x: jax.Array, axis: int = 2) -> jax.Array:

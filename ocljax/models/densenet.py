@@ -2,10 +2,9 @@
 
 import flax.linen as nn
 import jax
-import jax.numpy as jnp
 
 from ocljax.core.errors import InputError
-from ocljax.models.batch_norm import BatchNorm
+from ocljax.models.batch_norm import BatchNorm, Prepared, prepare
 from ocljax.models.convolution import Conv
 from ocljax.models.pooling import average_pool, max_pool
 from ocljax.models.vision import ImageBackbone, image_factory
@@ -17,8 +16,8 @@ class DenseLayer(nn.Module):
     train: bool
 
     @nn.compact
-    def __call__(self, x: jax.Array, mask: jax.Array) -> jax.Array:
-        x = nn.relu(BatchNorm(self.train, name="norm1")(x, mask))
+    def __call__(self, inputs: Prepared, mask: jax.Array) -> jax.Array:
+        x = nn.relu(BatchNorm(self.train, name="norm1")(inputs, mask))
         x = Conv(4 * self.growth, 1, native=self.native, name="conv1")(x)
         x = nn.relu(BatchNorm(self.train, name="norm2")(x, mask))
         return Conv(self.growth, 3, native=self.native, name="conv2")(x)
@@ -35,16 +34,18 @@ class DenseNet(ImageBackbone):
         x = nn.relu(max_pool(BatchNorm(train, name="features.norm0")(x, mask)))
         layer = nn.remat(DenseLayer) if self.remat else DenseLayer
         for block, depth in enumerate(self.depths, 1):
+            # Every layer of a block would find the same statistics for a map, so it is done once.
+            known = prepare(x, mask, train)
             for number in range(1, depth + 1):
                 name = f"features.denseblock{block}.denselayer{number}"
-                new = layer(self.growth, self.native, train, name=name)(x, mask)
-                x = jnp.concatenate([x, new], -1)
+                new = layer(self.growth, self.native, train, name=name)(known, mask)
+                known = known.join(prepare(new, mask, train))
             if block < len(self.depths):
                 name = f"features.transition{block}"
                 # Averaging commutes with a 1×1 convolution, which then has a quarter of the work.
-                x = average_pool(nn.relu(BatchNorm(train, name=f"{name}.norm")(x, mask)))
+                x = average_pool(nn.relu(BatchNorm(train, name=f"{name}.norm")(known, mask)))
                 x = Conv(x.shape[-1] // 2, 1, native=self.native, name=f"{name}.conv")(x)
-        return nn.relu(BatchNorm(train, name="features.norm5")(x, mask))
+        return nn.relu(BatchNorm(train, name="features.norm5")(known, mask))
 
 
 densenet121 = image_factory(

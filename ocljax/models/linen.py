@@ -1,6 +1,7 @@
 """Any Flax Linen module as a model."""
 
 import inspect
+from functools import partial
 from typing import Any
 
 import flax.linen as nn
@@ -10,6 +11,12 @@ from ocljax.core.model import Model, Weights
 from ocljax.core.rows import PyTree
 
 
+def accepted_options(module: Any, **offered: Any) -> dict[str, Any]:
+    """Those of the `offered` arguments that the module's `__call__` names."""
+    accepted = inspect.signature(module.__call__).parameters
+    return {name: value for name, value in offered.items() if name in accepted}
+
+
 def from_linen(module: nn.Module) -> Model:
     """Adapt a module whose `__call__` takes a batch, and optionally `train` and `mask`.
 
@@ -17,10 +24,7 @@ def from_linen(module: nn.Module) -> Model:
     draws from the `dropout` stream. A module with batch norm should pass `mask` on to it, or
     padding reaches its statistics.
     """
-    accepted = inspect.signature(module.__call__).parameters
-
-    def options(**offered: Any) -> dict[str, Any]:
-        return {name: value for name, value in offered.items() if name in accepted}
+    options = partial(accepted_options, module)
 
     def init(key: jax.Array, x: PyTree) -> Weights:
         mask = jax.numpy.ones(len(jax.tree.leaves(x)[0]), bool)

@@ -12,7 +12,6 @@ from pydantic import Field
 
 from ocljax.core.errors import InputError
 from ocljax.core.model import Model
-from ocljax.core.rows import PyTree
 from ocljax.core.settings import Size, checked
 from ocljax.models import cropping
 from ocljax.models.backbone import with_head
@@ -57,7 +56,7 @@ class ImageBackbone(nn.Module):
 
     @nn.compact
     def __call__(self, x: jax.Array, mask: jax.Array, train: bool) -> jax.Array:
-        _check_images(x)
+        cropping.check_images(x, "This model")
         if self.augment == "crop-flip":
             x = cropping.random_crop(self.make_rng("dropout"), x) if train else cropping.centre(x)
         if self.augment != "none" and train:
@@ -122,12 +121,3 @@ def _fit_channels(stem: str, name: str, tensor: np.ndarray, wanted: tuple[int, .
     # Bands come in no known order, so each gets an equal share of the three filters. An image
     # with equal bands then gives what the grey image would.
     return np.repeat(tensor.sum(1, keepdims=True) / wanted[1], wanted[1], axis=1)
-
-
-def _check_images(x: PyTree) -> None:
-    is_image = getattr(x, "ndim", None) == 4
-    if not is_image or not (x.dtype == jnp.uint8 or jnp.issubdtype(x.dtype, jnp.floating)):
-        raise InputError(
-            "This model reads images, as uint8 or floats shaped [rows, height, width, channels], "
-            f"but it was given {jax.tree.map(lambda leaf: f'{leaf.dtype}{list(leaf.shape)}', x)}."
-        )
