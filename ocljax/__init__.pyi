@@ -14,8 +14,15 @@ from .core.per_example import fisher_diagonal as fisher_diagonal
 from .core.rows import Batch as Batch
 from .core.settings import Traced as Traced
 from .core.stream import Stream as Stream
+from .experiment.cost import cost as cost
+from .experiment.hosts import join_hosts as join_hosts
+from .experiment.leaderboard import leaderboard as leaderboard
+from .experiment.progress import Progress as Progress
 from .experiment.result import Result as Result
+from .experiment.result import Sweep as Sweep
+from .experiment.result import load_result as load_result
 from .experiment.run import run as run
+from .experiment.sweep import sweep as sweep
 from .methods.er import er as er
 from .methods.er_ace import er_ace as er_ace
 from .methods.erm import er_fifo as er_fifo

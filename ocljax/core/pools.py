@@ -10,7 +10,8 @@ import jax.numpy as jnp
 
 from ocljax.core.draws import Draw, Epoch, Sample
 from ocljax.core.randomness import below, fold, shuffled
-from ocljax.core.rows import PADDING, Batch, Index, Store, ceil_div, lookup
+from ocljax.core.rows import PADDING, Batch, Index, ceil_div, lookup
+from ocljax.core.store import Store
 
 
 @dataclass(frozen=True)
@@ -49,21 +50,29 @@ def pool_for(draw: Draw, pools: Pools) -> Pool:
     return tuple(span for part in draw.parts for span in pools[part])
 
 
-def gather(store: Store, pool: Pool, positions: jax.Array) -> Batch:
-    """The rows at `positions` of the pool's spans laid end to end. No hidden label is read."""
-    ids = revealed = jnp.full(positions.shape, PADDING)
-    guesses, pseudo = jnp.zeros(positions.shape, store.y.dtype), jnp.zeros(positions.shape, bool)
+def ids_at(pool: Pool, positions: jax.Array) -> jax.Array:
+    """The ids at `positions` of the pool's spans laid end to end."""
+    ids = jnp.full(positions.shape, PADDING)
     for span in pool:
-        found = span.at(positions)
-        ids = jnp.maximum(ids, found)
-        if span.guesses is not None:
-            guesses += lookup(span.guesses, span.indices(positions))
-            pseudo |= found >= 0
-        if not span.hidden:
-            revealed = jnp.maximum(revealed, found)
+        ids = jnp.maximum(ids, span.at(positions))
         positions -= span.size
-    y = lookup(store.y, revealed) + guesses
-    return dataclasses.replace(store.inputs(ids), y=y, pseudo=pseudo)
+    return ids
+
+
+def gather(store: Store, pool: Pool, positions: jax.Array) -> Batch:
+    """The rows at `positions` of the pool. No hidden label is read."""
+    ids = ids_at(pool, positions)
+    batch = store.inputs(ids)
+    guesses, pseudo = batch.y, batch.pseudo
+    for span in pool:
+        if span.hidden:
+            inside = span.indices(positions) >= 0
+            ids = jnp.where(inside, PADDING, ids)
+            if span.guesses is not None:
+                guesses += lookup(span.guesses, span.indices(positions))
+                pseudo |= inside
+        positions -= span.size
+    return dataclasses.replace(batch, y=lookup(store.y, ids) + guesses, pseudo=pseudo)
 
 
 def _epoch_rows(draw: Epoch, pools: Pools) -> jax.Array:

@@ -1,4 +1,4 @@
-"""Rows are ids: a store holds the data once, and everything else holds row numbers."""
+"""Row ids, and batches of rows."""
 
 from dataclasses import dataclass
 from typing import Any, TypeAlias
@@ -9,6 +9,8 @@ import jax.numpy as jnp
 PyTree: TypeAlias = Any
 Scalar: TypeAlias = jax.Array | float
 Index: TypeAlias = jax.Array | int
+Array: TypeAlias = Any
+"""A JAX array inside a program, or a NumPy array on the host."""
 
 PADDING = -1
 """The id of a row that is not there."""
@@ -55,18 +57,3 @@ class Batch:
     def join(self, other: "Batch") -> "Batch":
         """This batch's rows, then the other's."""
         return jax.tree.map(lambda *leaves: jnp.concatenate(leaves), self, other)
-
-
-@jax.tree_util.register_dataclass
-@dataclass(frozen=True)
-class Store:
-    """A data set addressed by row number. `known` is False where a row has no target."""
-
-    x: PyTree
-    y: jax.Array
-    known: jax.Array
-
-    def inputs(self, ids: jax.Array) -> Batch:
-        """The rows `ids`, without their labels."""
-        x = jax.tree.map(lambda leaf: lookup(leaf, ids), self.x)
-        return Batch(x, jnp.zeros(ids.shape, self.y.dtype), ids >= 0, jnp.zeros(ids.shape, bool))

@@ -6,7 +6,8 @@ import jax
 import jax.numpy as jnp
 
 from ocljax.core.pools import Span
-from ocljax.core.rows import Index, PyTree, Store
+from ocljax.core.rows import Array, Index, PyTree
+from ocljax.core.store import Store
 from ocljax.core.task import Task
 
 
@@ -15,8 +16,8 @@ from ocljax.core.task import Task
 class Parts:
     """Lists of ids laid end to end: part i is `ids[offsets[i] : offsets[i + 1]]`."""
 
-    ids: jax.Array
-    offsets: jax.Array
+    ids: Array
+    offsets: Array
 
     @property
     def count(self) -> int:
@@ -50,6 +51,7 @@ class Stream:
         train: Each period's training part, in time order.
         heldout: Each period's held-out part.
         regression: The regression set's training part, then its test part.
+        spare: For each period, other rows of its distribution, if the oracle has any.
         initial_classes: For each class, whether the initial model's rows hold it.
         target_mean: With `target_scale`, turns a standardised target back into its own units.
     """
@@ -58,9 +60,10 @@ class Stream:
     train: Parts
     heldout: Parts
     regression: Parts
-    initial_classes: jax.Array
-    target_mean: jax.Array
-    target_scale: jax.Array
+    spare: Parts | None
+    initial_classes: Array
+    target_mean: Array
+    target_scale: Array
     task: Task = field(metadata={"static": True})
     extent: Extent = field(metadata={"static": True})
 
@@ -71,4 +74,4 @@ class Stream:
 
     def example(self) -> PyTree:
         """A batch of one row of zeros, to initialise a model with."""
-        return jax.tree.map(lambda x: jnp.zeros((1, *x.shape[1:]), x.dtype), self.store.x)
+        return self.store.example()

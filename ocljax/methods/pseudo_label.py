@@ -12,7 +12,7 @@ from ocljax.core.learner import Learner, TrainState
 from ocljax.core.method import Batches, Labeller, Method, Updated
 from ocljax.core.model import Weights
 from ocljax.core.rows import Batch, PyTree
-from ocljax.core.settings import Epochs, Share, checked
+from ocljax.core.settings import Epochs, Share, Traced, checked
 from ocljax.methods.erm import nbo
 
 Augment: TypeAlias = Callable[[jax.Array, PyTree], PyTree]
@@ -24,7 +24,7 @@ def pseudo_label(
     /,
     epochs_v: Epochs = 5,
     *,
-    threshold: Share | None = None,
+    threshold: Traced[Share | None] = None,
     weak: Augment | None = None,
     strong: Augment | None = None,
 ) -> Method:

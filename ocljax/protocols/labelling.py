@@ -12,10 +12,11 @@ from ocljax.core.method import Labeller
 from ocljax.core.model import Weights
 from ocljax.core.pools import Pools, Span, gather, size_of
 from ocljax.core.randomness import fold
-from ocljax.core.rows import PADDING, Index, Store, ceil_div
+from ocljax.core.rows import PADDING, Index, ceil_div
+from ocljax.core.store import Store
 from ocljax.core.stream import Stream
 from ocljax.protocols.learning import Learning, Trainer, step_key
-from ocljax.protocols.loop import run_steps
+from ocljax.protocols.loop import AHEAD, run_steps
 
 
 class Guesses(NamedTuple):
@@ -77,6 +78,7 @@ class Labelling:
 
         def label_batch(guesses: Guesses, step: jax.Array, key: jax.Array) -> Guesses:
             positions = step * batch_size + jnp.arange(batch_size)
+            store.announce(unlabelled.at(positions + AHEAD * batch_size))
             batch = gather(store, (unlabelled,), positions)
             labels, keep = self.labeller.label(learner, weights, batch, key)
             keep &= batch.mask

@@ -14,9 +14,10 @@ from ocljax.core.errors import InputError
 from ocljax.core.learner import Learner, TrainState
 from ocljax.core.method import Batches, Diagnostics, Method
 from ocljax.core.model import Model, Weights
-from ocljax.core.pools import Pools, epoch_steps, gather, pick, pool_for
+from ocljax.core.pools import Pools, epoch_steps, gather, ids_at, pick, pool_for
 from ocljax.core.randomness import fold, key_of
-from ocljax.core.rows import PADDING, Index, PyTree, Scalar, Store
+from ocljax.core.rows import PADDING, Index, PyTree, Scalar
+from ocljax.core.store import Store
 from ocljax.core.stream import Stream
 from ocljax.core.trees import all_finite
 from ocljax.protocols.loop import run_steps
@@ -71,7 +72,8 @@ class Trainer:
             lambda: self.method.update(learner, train, extra, batches, jax.random.key(0))
         )
         totals = {name: jnp.float32(0) for name in _diagnostics_of(updated, (train, extra))}
-        return Learning(train, extra, jnp.int32(0), jnp.int32(HEALTHY), totals)
+        learning = Learning(train, extra, jnp.int32(0), jnp.int32(HEALTHY), totals)
+        return learning.marked_unless(all_finite(weights))
 
     def blank_batches(self, store: Store, draws: Mapping[str, Draw]) -> Batches:
         """Batches of padding, in the shapes that `draws` gives."""
@@ -123,8 +125,13 @@ class Trainer:
             batches = gather_all(store, draws, pools, positions)
             return self.update(learner, learning, batches, key, step / steps)
 
+        def announce(learning: Learning, planned: PyTree) -> None:
+            announce_all(store, draws, pools, planned[0])
+
         start, stop = (jnp.clip(count, 0, steps) for count in between)
-        learning = run_steps(plan, body, learning, start, stop)
+        learning = run_steps(
+            plan, body, learning, start, stop, announce=announce if store.is_streamed else None
+        )
         return learning.marked_unless((stop < steps) | all_finite(learning.train.weights))
 
     def serve(self, learning: Learning) -> Weights:
@@ -151,6 +158,13 @@ def gather_all(
     store: Store, draws: Mapping[str, Draw], pools: Pools, positions: Mapping[str, jax.Array]
 ) -> Batches:
     return {name: gather(store, pool_for(d, pools), positions[name]) for name, d in draws.items()}
+
+
+def announce_all(
+    store: Store, draws: Mapping[str, Draw], pools: Pools, positions: Mapping[str, jax.Array]
+) -> None:
+    for name, at in positions.items():
+        store.announce(ids_at(pool_for(draws[name], pools), at))
 
 
 def _strongly_typed(leaf: Scalar) -> jax.Array:

@@ -11,6 +11,7 @@ from ocljax.core.rows import Index, PyTree, ceil_div
 Carry = TypeVar("Carry")
 
 NO_LIMIT = 2**31 - 1
+AHEAD = 2
 
 
 def run_steps(
@@ -19,19 +20,26 @@ def run_steps(
     carry: Carry,
     start: Index,
     stop: Index,
+    *,
     chunk: int = 64,
+    announce: Callable[[Carry, PyTree], None] | None = None,
 ) -> Carry:
     """`carry = body(carry, step, plan(step))` for each step from `start` up to `stop`.
 
     Plans are made a chunk at a time, which is far cheaper than one by one. Both bounds are
     traced, so one program serves every length, and steps past `stop` cost nothing.
+
+    Args:
+        announce: Is shown each plan `AHEAD` steps early, so that streamed rows can be read in time.
     """
 
     def run_chunk(number: jax.Array, carry: Carry) -> Carry:
         first = start + number * chunk
-        plans = jax.vmap(plan)(first + jnp.arange(chunk))
+        plans = jax.vmap(plan)(first + jnp.arange(chunk + AHEAD * bool(announce)))
 
         def run_step(i: jax.Array, carry: Carry) -> Carry:
+            if announce:
+                announce(carry, jax.tree.map(lambda leaf: leaf[i + AHEAD], plans))
             return body(carry, first + i, jax.tree.map(lambda leaf: leaf[i], plans))
 
         return jax.lax.fori_loop(0, jnp.minimum(stop - first, chunk), run_step, carry)

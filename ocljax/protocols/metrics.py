@@ -46,45 +46,57 @@ class Scored:
         if metric not in metrics_for(self.task):
             raise unknown("metric for this task", metric, metrics_for(self.task))
         xp: Any = np if isinstance(self.predicted, np.ndarray) else jnp
-        with np.errstate(divide="ignore", invalid="ignore", over="ignore"):
-            if self.task.is_regression:
-                return self._regression_score(xp, metric)
-            return self._classification_score(xp, metric)
+        with np.errstate(all="ignore"):
+            return _from_sums(xp, metric, _sums(xp, metric, self, axis=-1))
 
-    def _mean(self, xp: Any, values: Any) -> Any:
-        return xp.where(self.mask, values, 0).sum(-1) / self.mask.sum(-1)
 
-    def _regression_score(self, xp: Any, metric: str) -> Any:
-        predicted, actual = self.predicted.astype(float), self.actual.astype(float)
-        if metric == "mae":
-            return self._mean(xp, abs(predicted - actual))
-        if metric == "rmse":
-            return xp.sqrt(self._mean(xp, (predicted - actual) ** 2))
+def running_score(windows: Scored, metric: str) -> np.ndarray:
+    """For host arrays shaped `[windows, rows]`: the score over all rows up to each window's end."""
+    with np.errstate(all="ignore"):
+        sums = _sums(np, metric, windows, axis=None)
+        return _from_sums(np, metric, [total.cumsum(0) for total in sums])
 
-        def centred(values: Any) -> Any:
-            # Subtracting one of the values first makes a constant exactly zero.
-            values = values - values.max(-1, where=self.mask, initial=-np.inf, keepdims=True)
-            return values - self._mean(xp, values)[..., None]
 
+def _sums(xp: Any, metric: str, scored: Scored, axis: int | None) -> list[Any]:
+    """What a metric needs of the rows on the last axis, as sums that add up over windows."""
+    mask, predicted, actual = scored.mask, scored.predicted, scored.actual
+    if metric in ("balanced_accuracy", "macro_f1"):
+        counted = ((actual, mask & (predicted == actual)), (actual, mask), (predicted, mask))
+        return [_per_class(xp, *pair, scored.task.outputs) for pair in counted]
+    if metric == "accuracy":
+        return [mask.sum(-1), (mask & (predicted == actual)).sum(-1)]
+
+    def centred(values: Any) -> Any:
+        # Subtracting one of the values first makes a constant exactly zero.
+        values = values - values.max(axis, where=mask, initial=-np.inf, keepdims=True)
+        return values - values.sum(axis, where=mask, keepdims=True) / mask.sum(axis, keepdims=True)
+
+    predicted, actual = predicted.astype(float), actual.astype(float)
+    if metric == "pearson":
         p, a = centred(predicted), centred(actual)
-        spread = xp.sqrt(self._mean(xp, p * p)) * xp.sqrt(self._mean(xp, a * a))
-        return xp.clip(self._mean(xp, p * a) / spread, -1, 1)
+        terms = [p, a, p * p, a * a, p * a]
+    else:
+        terms = [abs(predicted - actual) ** (1 if metric == "mae" else 2)]
+    return [mask.sum(-1), *(xp.where(mask, term, 0).sum(-1) for term in terms)]
 
-    def _classification_score(self, xp: Any, metric: str) -> Any:
-        right = self.predicted == self.actual
-        if metric == "accuracy":
-            return self._mean(xp, right)
-        hits = self._per_class(xp, self.actual, self.mask & right)
-        actual = self._per_class(xp, self.actual, self.mask)
-        if metric == "balanced_accuracy":
-            per_class = hits / actual
-        else:
-            per_class = 2 * hits / (actual + self._per_class(xp, self.predicted, self.mask))
+
+def _from_sums(xp: Any, metric: str, sums: list[Any]) -> Any:
+    if metric in ("balanced_accuracy", "macro_f1"):
+        hits, actual, predicted = sums
+        per_class = 2 * hits / (actual + predicted) if metric == "macro_f1" else hits / actual
         return xp.nansum(per_class, -1) / (~xp.isnan(per_class)).sum(-1)
+    means = [total / sums[0] for total in sums[1:]]
+    if metric != "pearson":
+        return xp.sqrt(means[0]) if metric == "rmse" else means[0]
+    p, a, pp, aa, pa = means
+    varies = (pp - p * p > 1e-12 * pp) & (aa - a * a > 1e-12 * aa)
+    r = (pa - p * a) / xp.sqrt(pp - p * p) / xp.sqrt(aa - a * a)
+    return xp.where(varies, xp.clip(r, -1, 1), np.nan)
 
-    def _per_class(self, xp: Any, labels: Any, counted: Any) -> Any:
-        leading, classes = labels.shape[:-1], self.task.outputs
-        groups = int(np.prod(leading))
-        bins = (xp.arange(groups).reshape(*leading, 1) * classes + labels).ravel()
-        length = {"minlength" if xp is np else "length": groups * classes}
-        return xp.bincount(bins, counted.ravel() * 1, **length).reshape(*leading, classes)
+
+def _per_class(xp: Any, labels: Any, counted: Any, classes: int) -> Any:
+    leading = labels.shape[:-1]
+    groups = int(np.prod(leading))
+    bins = (xp.arange(groups).reshape(*leading, 1) * classes + labels).ravel()
+    length = {"minlength" if xp is np else "length": groups * classes}
+    return xp.bincount(bins, counted.ravel() * 1, **length).reshape(*leading, classes)

@@ -1,4 +1,4 @@
-"""The i.i.d. offline oracle, by cross-fitting. It reads labels that no learner could have."""
+"""The i.i.d. offline oracle. It reads labels that no learner could have."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -9,18 +9,18 @@ import jax.numpy as jnp
 from ocljax.core.model import Weights
 from ocljax.core.pools import Pools, Span
 from ocljax.core.randomness import fold, seed_of, shuffled
-from ocljax.core.rows import PADDING, Index
+from ocljax.core.rows import PADDING, Index, Scalar
 from ocljax.core.stream import Stream
-from ocljax.protocols.feedback import Feedback, reveal
+from ocljax.protocols.feedback import Feedback
 from ocljax.protocols.learning import Learning, Trainer
 from ocljax.protocols.loop import NO_LIMIT, stop_after
 from ocljax.protocols.metrics import Scored
-from ocljax.protocols.pds import SCORING_BATCHES, PeriodScores
+from ocljax.protocols.pds import SCORING_BATCHES, PeriodScores, reveal_periods
 from ocljax.protocols.scoring import predict, scored
 
 
 class OracleState(NamedTuple):
-    """`predictions` are for the rows of the period being, or last, cross-fitted."""
+    """`predictions` are for the period in hand. `feedback` serves only the blind baseline."""
 
     period: jax.Array
     fold: jax.Array
@@ -28,13 +28,17 @@ class OracleState(NamedTuple):
     learning: Learning
     untrained: Weights
     predictions: jax.Array
+    everything: Feedback
     feedback: Feedback
     seed: jax.Array
 
 
 @dataclass(frozen=True)
-class CrossFit:
-    """Scores each fold of a period with a new model trained on the other folds and the past.
+class IIDOffline:
+    """Scores each period with new models that were trained on its own distribution.
+
+    A stream with spare rows trains one model a period on them. Any other is cross-fitted: each
+    fold of a period is scored by a model trained on the other folds and on all earlier periods.
 
     It has the functions of `PDS`, but `init` takes untrained weights, and `score` comes after
     `advance` has finished the period.
@@ -42,6 +46,7 @@ class CrossFit:
 
     trainer: Trainer
     folds: int
+    alpha: Scalar
 
     def length(self, stream: Stream) -> int:
         return stream.periods
@@ -55,14 +60,14 @@ class CrossFit:
             learning=self.trainer.init(stream, weights),
             untrained=weights,
             predictions=jnp.zeros(stream.extent.longest_period, stream.store.y.dtype),
-            feedback=reveal(stream.train, stream.store.known, 1.0, seed),
+            everything=reveal_periods(stream, 1.0, seed),
+            feedback=reveal_periods(stream, self.alpha, seed),
             seed=seed,
         )
 
     def step(self, state: OracleState, stream: Stream) -> tuple[OracleState, PeriodScores]:
-        state = jax.lax.fori_loop(
-            0, self.folds, lambda _, s: self.advance(s, stream, NO_LIMIT), state
-        )
+        for_each_fold = (0, self._folds(stream), lambda _, s: self.advance(s, stream, NO_LIMIT))
+        state = jax.lax.fori_loop(*for_each_fold, state)
         return state, self.score(state, stream)
 
     def serve(self, state: OracleState) -> Weights:
@@ -85,16 +90,18 @@ class CrossFit:
             lambda: state.learning,
         )
         ids = self._shuffled_ids(state, state.period)
-        size = state.feedback.revealed(state.period).size
-        first, last = (size * k // self.folds for k in (state.fold, state.fold + 1))
-        past = (state.feedback.revealed(0, state.period), stream.regression.span(0))
+        size = state.everything.revealed(state.period).size
+        first, last = (size * k // self._folds(stream) for k in (state.fold, state.fold + 1))
+        past = (state.everything.revealed(0, state.period), stream.regression.span(0))
         pools: Pools = {"new": (*past, Span(ids, 0, first), Span(ids, last, size - last))}
+        if stream.spare is not None:
+            pools = {"new": (stream.spare.span(state.period),)}
 
         stop = stop_after(state.cursor, budget)
         seed = fold(fold(state.seed, state.period), state.fold)
         between = (state.cursor, stop)
         learning = self.trainer.run_epochs(learner, learning, stream.store, pools, seed, between)
-        trained = stop >= self.trainer.steps(pools)
+        trained = (stop >= self.trainer.steps(pools)) & (budget > 0)
 
         places = jnp.arange(len(ids))
         due = trained & (places >= first) & (places < last)
@@ -105,7 +112,7 @@ class CrossFit:
             jnp.where(due, ids, PADDING),
             SCORING_BATCHES * self.trainer.batch_size,
         )
-        periods_done, next_fold = jnp.divmod(state.fold + trained, self.folds)
+        periods_done, next_fold = jnp.divmod(state.fold + trained, self._folds(stream))
         return state._replace(
             period=state.period + periods_done,
             fold=next_fold,
@@ -114,7 +121,10 @@ class CrossFit:
             predictions=jnp.where(due, predictions, state.predictions),
         )
 
+    def _folds(self, stream: Stream) -> int:
+        return self.folds if stream.spare is None else 1
+
     def _shuffled_ids(self, state: OracleState, period: jax.Array) -> jax.Array:
-        rows, places = state.feedback.revealed(period), jnp.arange(len(state.predictions))
+        rows, places = state.everything.revealed(period), jnp.arange(len(state.predictions))
         order = shuffled(fold(state.seed, -1 - period), places, rows.size)
         return jnp.where(places < rows.size, rows.at(order), PADDING)

@@ -69,13 +69,12 @@ class PDS:
     def init(self, key: jax.Array, stream: Stream, weights: Weights) -> PDSState:
         """The state before period 1, from the initial model's weights."""
         seed = seed_of(key)
-        shares = jnp.full(stream.train.count, self.alpha, jnp.float32).at[0].set(1)
         return PDSState(
             period=jnp.int32(1),
             cursor=jnp.int32(0),
             learning=self.trainer.init(stream, weights),
             guesses=self._labelling.init(stream, weights) if self._labelling else None,
-            feedback=reveal(stream.train, stream.store.known, shares, fold(seed, 0)),
+            feedback=reveal_periods(stream, self.alpha, seed),
             seed=fold(seed, 1),
         )
 
@@ -103,7 +102,7 @@ class PDS:
         return PeriodScores(*(scored(stream, *pair) for pair in zip(ids, predictions, strict=True)))
 
     def advance(self, state: PDSState, stream: Stream, budget: Index) -> PDSState:
-        """The second half of `step`, stopping after `budget` (at least 1) optimiser steps.
+        """The second half of `step`, stopping after `budget` optimiser steps.
 
         The period moves on once its last step is taken. Where it is cut changes nothing.
         """
@@ -111,13 +110,13 @@ class PDS:
             self.trainer.learner(stream),
             clock=Clock(state.learning.updates, state.period - 1, stream.periods),
         )
-        running = state.period <= stream.periods
+        running = (state.period <= stream.periods) & (budget > 0)
         state = jax.lax.cond(
             running & (state.cursor == 0),
             lambda: self._begin(learner, state, stream),
             lambda: state,
         )
-        start, stop = state.cursor, jnp.where(running, stop_after(state.cursor, budget), 0)
+        start, stop = state.cursor, stop_after(state.cursor, running * budget)
         pools, seed = self.pools(state, stream), fold(state.seed, state.period)
         learning, guesses, labelling_steps = state.learning, state.guesses, jnp.int32(0)
 
@@ -161,6 +160,12 @@ class PDS:
     def _labelling(self) -> Labelling | None:
         labeller = self.trainer.method.labeller
         return Labelling(labeller, self.trainer) if labeller else None
+
+
+def reveal_periods(stream: Stream, alpha: Scalar, seed: jax.Array) -> Feedback:
+    """All of period 0's labels, and the share α of each later period's."""
+    shares = jnp.full(stream.train.count, alpha, jnp.float32).at[0].set(1)
+    return reveal(stream.train, stream.store.known, shares, fold(seed, 0))
 
 
 def refusal(method: Method) -> str | None:

@@ -23,8 +23,16 @@ from ocljax.core.settings import Count, Ratio, Share, Size, checked
 from ocljax.core.stream import Parts, Stream
 from ocljax.core.trees import all_finite
 from ocljax.protocols.feedback import Feedback, reveal
-from ocljax.protocols.learning import Learning, Schedule, Trainer, gather_all, pick_all, step_key
-from ocljax.protocols.loop import run_steps
+from ocljax.protocols.learning import (
+    Learning,
+    Schedule,
+    Trainer,
+    announce_all,
+    gather_all,
+    pick_all,
+    step_key,
+)
+from ocljax.protocols.loop import AHEAD, run_steps
 from ocljax.protocols.metrics import Scored
 from ocljax.protocols.scoring import predict_batch, scored
 from ocljax.protocols.timetable import Timetable, job_numbers, timetable
@@ -131,6 +139,14 @@ class Realtime:
                 learning, memory = self._train(state, stream, learning, memory, job)
             return learning, memory, predictions
 
+        def announce(carry: PyTree, job: _Job) -> None:
+            # The memory will have changed a little by then, but only by rows that were just read.
+            pools = self._pools(state, stream, carry[1], job.batch, job.offered)
+            for step in range(len(job.keys)):
+                positions = {name: at[step] for name, at in job.positions.items()}
+                announce_all(stream.store, self.trainer.method.draws, pools, positions)
+            announce_all(stream.store, self.rule.draws, pools, job.memory_positions)
+
         empty = jnp.zeros((room, self.trainer.batch_size), stream.store.y.dtype)
         learning, memory, predictions = run_steps(
             lambda number: self._plan(state, stream, number),
@@ -139,6 +155,7 @@ class Realtime:
             start,
             stop,
             chunk=min(most, 64),
+            announce=announce if stream.store.is_streamed else None,
         )
         learning = learning.marked_unless(
             (stop < self.length(stream)) | all_finite(learning.train.weights)
@@ -194,6 +211,7 @@ class Realtime:
     ) -> tuple[Learning, jax.Array]:
         rows = jnp.arange(self.trainer.batch_size)
         ids = self._rows(stream, batch, 1).at(rows)
+        stream.store.announce(self._rows(stream, batch + AHEAD, 1).at(rows))
         predicted = predict_batch(self.trainer.model, self.trainer.serve(learning), stream, ids)
         if observe := self.trainer.method.observe:
             labelled = batch - self.label_delay

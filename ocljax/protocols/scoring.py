@@ -9,6 +9,7 @@ from jax.flatten_util import ravel_pytree
 from ocljax.core.model import Model, Weights
 from ocljax.core.rows import PADDING, ceil_div, lookup
 from ocljax.core.stream import Stream
+from ocljax.protocols.loop import AHEAD
 from ocljax.protocols.metrics import Scored
 
 Tree = TypeVar("Tree")
@@ -29,6 +30,7 @@ def predict(model: Model, weights: Weights, stream: Stream, ids: Tree, batch_siz
     packed = packed.reshape(-1, batch_size)
 
     def fill(i: jax.Array, predictions: jax.Array) -> jax.Array:
+        stream.store.announce(lookup(packed, i + AHEAD, PADDING))
         return predictions.at[i].set(predict_batch(model, weights, stream, packed[i]))
 
     empty = jnp.zeros(packed.shape, stream.store.y.dtype)

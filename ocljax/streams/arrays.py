@@ -6,8 +6,9 @@ import jax
 import numpy as np
 
 from ocljax.core.errors import InputError
-from ocljax.core.rows import PADDING, PyTree, Store
+from ocljax.core.rows import PADDING, PyTree
 from ocljax.core.settings import BelowOne, Seed, Size, checked
+from ocljax.core.store import Store
 from ocljax.core.stream import Extent, Parts, Stream
 from ocljax.core.task import Task
 from ocljax.streams.split import Split, split_rows
@@ -49,7 +50,8 @@ def make_stream(
     protected = np.zeros(y.shape, bool) if regression_set is None else np.asarray(regression_set)
     _check_arrays(x, y, period, protected, classes)
     split = split_rows(period, ~np.isnan(y), protected, holdout, seed)
-    return assemble(x, y, split, Task(classes))
+    x = jax.tree.map(lambda leaf: leaf.astype(np.float32) if leaf.dtype == float else leaf, x)
+    return jax.device_put(assemble(x, y, split, Task(classes)))
 
 
 def _check_arrays(
@@ -77,22 +79,21 @@ def _check_arrays(
 
 
 def assemble(x: PyTree, y: np.ndarray, split: Split, task: Task) -> Stream:
-    """Put checked arrays on the device, standardising a regression's target on period 0."""
+    """A stream of host arrays, with a regression's target standardised on period 0."""
     known = ~np.isnan(y)
     mean, scale = 0.0, 1.0
     if task.is_regression and len(split.initial):
         mean, scale = mean_and_scale(y[split.initial])
     targets = np.where(known, (y - mean) / scale, 0)
-    x = jax.tree.map(lambda leaf: leaf.astype(np.float32) if leaf.dtype == float else leaf, x)
-    seen = np.isin(np.arange(task.outputs), y[split.initial]) | task.is_regression
-    stream = Stream(
+    return Stream(
         store=Store(x, targets.astype(np.float32 if task.is_regression else np.int32), known),
         train=_parts(split.train),
         heldout=_parts(split.heldout),
         regression=_parts([split.regression_train, split.regression_test]),
-        initial_classes=jax.device_put(seen),
-        target_mean=jax.device_put(np.float32(mean)),
-        target_scale=jax.device_put(np.float32(scale)),
+        spare=None if split.spare is None else _parts(split.spare),
+        initial_classes=np.isin(np.arange(task.outputs), y[split.initial]) | task.is_regression,
+        target_mean=np.asarray(mean, np.float32),
+        target_scale=np.asarray(scale, np.float32),
         task=task,
         extent=Extent(
             initial=len(split.initial),
@@ -102,7 +103,6 @@ def assemble(x: PyTree, y: np.ndarray, split: Split, task: Task) -> Stream:
             regression_test=len(split.regression_test),
         ),
     )
-    return jax.device_put(stream)
 
 
 def mean_and_scale(values: np.ndarray) -> tuple[float, float]:
@@ -117,4 +117,4 @@ def _parts(lists: list[np.ndarray]) -> Parts:
     # The trailing padding keeps the array from being empty, which a gather refuses.
     ids = np.concatenate([*lists, [PADDING]]).astype(np.int32)
     offsets = np.cumsum([0, *map(len, lists)]).astype(np.int32)
-    return Parts(jax.device_put(ids), jax.device_put(offsets))
+    return Parts(ids, offsets)

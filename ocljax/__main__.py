@@ -1,0 +1,5 @@
+"""`python -m ocljax`."""
+
+from ocljax.cli.main import main
+
+main()

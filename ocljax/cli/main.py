@@ -1,0 +1,46 @@
+"""The `ocljax` command. Commands import JAX only when they run, so that help is instant."""
+
+import sys
+from typing import Annotated
+
+import typer
+
+import ocljax
+from ocljax.cli import catalogue, demo, runs
+from ocljax.core.errors import InputError
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+app.command()(demo.demo)
+app.command()(runs.run)
+app.command()(runs.sweep)
+app.command("list")(catalogue.list_everything)
+app.command()(runs.cost)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(ocljax.__version__)
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
+) -> None:
+    """Online continual learning in JAX: keep a model good while its data drifts."""
+
+
+def main() -> None:
+    try:
+        app(prog_name="ocljax")
+    except (InputError, OSError) as error:
+        print(f"Error: {error}", file=sys.stderr)
+        sys.exit(2 if isinstance(error, InputError) else 1)
+    except SystemExit as leaving:
+        # Typer turns a KeyboardInterrupt into this status.
+        if leaving.code != 130:
+            raise
+        print("Stopped. With --out, the same command goes on from here.", file=sys.stderr)
+        sys.exit(1)

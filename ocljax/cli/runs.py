@@ -1,0 +1,142 @@
+"""`ocljax run`, `sweep` and `cost`."""
+
+import contextlib
+from collections.abc import Iterator
+from fractions import Fraction
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from ocljax.cli import options
+from ocljax.cli.terminal import progress_bars, show, show_json, stdout_kept_clean, warn
+
+if TYPE_CHECKING:
+    from ocljax.experiment.progress import Callback, Progress
+    from ocljax.experiment.result import Sweep
+
+
+@contextlib.contextmanager
+def _working(
+    tensorboard: str | None, distributed: bool, *addresses: Any
+) -> Iterator["Callback | None"]:
+    """Join any other hosts, and give the callback for the progress bars and TensorBoard."""
+    from ocljax.experiment import hosts
+
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(stdout_kept_clean())
+        if distributed or any(address is not None for address in addresses):
+            hosts.join_hosts(*addresses)
+        callbacks = [stack.enter_context(progress_bars())] if hosts.is_leader() else []
+        if tensorboard and hosts.is_leader():
+            from ocljax.report.tensorboard import tensorboard_logger
+
+            callbacks.append(stack.enter_context(tensorboard_logger(tensorboard)))
+        listeners = [callback for callback in callbacks if callback]
+
+        def tell_all(progress: "Progress") -> None:
+            for listener in listeners:
+                listener(progress)
+
+        yield tell_all if listeners else None
+    if not hosts.is_leader():
+        raise typer.Exit
+
+
+def run(
+    config: options.Config,
+    overrides: options.Overrides = None,
+    out: options.Out = None,
+    as_json: options.Json = False,
+    tensorboard: options.TensorBoard = None,
+    distributed: options.Distributed = False,
+    coordinator: options.Coordinator = None,
+    processes: options.Processes = None,
+    process_id: options.ProcessId = None,
+) -> None:
+    """Run one config."""
+    from ocljax.experiment.overrides import parse_overrides
+    from ocljax.experiment.run import run as run_config
+    from ocljax.report.text import run_summary
+
+    changes = parse_overrides(overrides or [])
+    with _working(tensorboard, distributed, coordinator, processes, process_id) as callback:
+        result = run_config(config, changes, out=out, callback=callback)
+    if as_json:
+        show_json(result.to_dict())
+    else:
+        show(run_summary(result))
+    warn(result.notes)
+
+
+def sweep(
+    config: options.Config,
+    overrides: options.Overrides = None,
+    out: options.Out = None,
+    as_json: options.Json = False,
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="Show the runs and their cost, and stop.")
+    ] = False,
+    tensorboard: options.TensorBoard = None,
+    distributed: options.Distributed = False,
+    coordinator: options.Coordinator = None,
+    processes: options.Processes = None,
+    process_id: options.ProcessId = None,
+) -> None:
+    """Run every member of a config's grid."""
+    from ocljax.experiment import sweep as sweeps
+    from ocljax.experiment.overrides import parse_overrides
+    from ocljax.report.text import dry_run_summary
+
+    changes = parse_overrides(overrides or [])
+    with _working(tensorboard, distributed, coordinator, processes, process_id) as callback:
+        if dry_run:
+            planned = sweeps.dry_run(config, changes)
+        else:
+            result = sweeps.sweep(config, changes, out=out, callback=callback)
+    if dry_run:
+        return show_json(planned) if as_json else show(dry_run_summary(planned))
+    if as_json:
+        show_json(result.to_dict())
+    else:
+        _show_sweep(result, out)
+    warn(note for run in result.runs if run.status == "ok" for note in run.notes)
+
+
+def _show_sweep(result: "Sweep", out: str | None) -> None:
+    from ocljax.experiment.leaderboard import leaderboard
+    from ocljax.report.text import blind_sentence, leaderboard_table
+
+    standings = leaderboard(result.runs, result.select_on)
+    show(leaderboard_table(standings), "")
+    if standings[0].metrics:
+        basis = f"the first {result.select_on:.0%} of the stream" if result.select_on else None
+        show(f"Best on {basis or 'the whole stream'}: {standings[0].label}.")
+        show(blind_sentence(standings[0].runs[0]))
+        if not basis and len(standings) > 1:
+            show(
+                "Tuning on the whole stream flatters the winner; select_on=0.3 tunes on its start."
+            )
+    show(
+        f"{len(result.runs)} runs of {result.programs} shapes took {result.seconds['total']:.1f} s."
+    )
+    show(f"The results are in {out}." if out else "Add --out DIR to keep the results and a report.")
+
+
+def cost(
+    config: options.Config, overrides: options.Overrides = None, as_json: options.Json = False
+) -> None:
+    """Measure a method's training FLOPs, and its complexity relative to ER."""
+    from ocljax.experiment.cost import cost as measure
+    from ocljax.experiment.overrides import parse_overrides
+
+    with stdout_kept_clean():
+        found = measure(config, parse_overrides(overrides or []))
+    if as_json:
+        return show_json(found)
+    published = found["published"] and Fraction(found["published"]).limit_denominator(1000)
+    show(
+        f"{found['name']} on {found['model']}, for a batch of {found['batch_size']}:",
+        f"  training FLOPs        {found['flops']:,} (ER: {found['er_flops']:,})",
+        f"  measured complexity   {found['complexity']:.3f}, which runs as {found['rounded']}",
+        f"  published complexity  {published or 'none'}",
+    )

@@ -1,0 +1,1 @@
+"""From a config to results: validation, devices, checkpoints, runs and sweeps."""

@@ -1,0 +1,156 @@
+"""A config section names a factory and gives its settings."""
+
+import json
+import os
+import pkgutil
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from fractions import Fraction
+from typing import Any
+
+import jax
+import numpy as np
+
+from ocljax.core.errors import InputError, unknown
+from ocljax.core.settings import REQUIRED, Setting, settings_of
+
+
+@dataclass(frozen=True, eq=False)
+class Entry:
+    """A factory that a config can name.
+
+    Attributes:
+        target: The factory, or its import path if it should load only when it is used.
+        supplied: Parameters that come from elsewhere than this section.
+        extra: Settings that the experiment acts on, in place of the factory.
+        code: For a user's factory, a fingerprint of its source.
+    """
+
+    target: Callable[..., Any] | str
+    supplied: tuple[str, ...] = ()
+    extra: tuple[Setting, ...] = ()
+    code: str | None = None
+
+    @property
+    def factory(self) -> Callable[..., Any]:
+        return pkgutil.resolve_name(self.target) if isinstance(self.target, str) else self.target
+
+    @property
+    def settings(self) -> dict[str, Setting]:
+        own = {n: s for n, s in settings_of(self.factory).items() if n not in self.supplied}
+        return own | {setting.name: setting for setting in self.extra}
+
+    @property
+    def summary(self) -> str:
+        return (self.factory.__doc__ or "").strip().partition("\n")[0]
+
+
+@dataclass(frozen=True)
+class Choice:
+    """An entry with a value for each setting.
+
+    As a pytree its leaves are the traced settings, so choices that differ only in those share a
+    compiled program and can be stacked.
+    """
+
+    name: str
+    entry: Entry
+    values: Mapping[str, Any]
+
+    def __getitem__(self, setting: str) -> Any:
+        return self.values[setting]
+
+    def get(self, setting: str) -> Any:
+        return self.values.get(setting)
+
+    def build(self, *args: Any, **supplied: Any) -> Any:
+        extra = {setting.name for setting in self.entry.extra}
+        own = {
+            name: value.build() if isinstance(value, Choice) else value
+            for name, value in self.values.items()
+            if name not in extra
+        }
+        return self.entry.factory(*args, **own, **supplied)
+
+    def to_dict(self, name_key: str = "name") -> dict[str, Any]:
+        return {name_key: self.name, **plain(self.values)}
+
+    def user_code(self) -> list[str]:
+        nested = (value.user_code() for value in self.values.values() if isinstance(value, Choice))
+        return [code for codes in ([self.entry.code], *nested) for code in codes if code]
+
+
+def choose(key: str, name: str, entry: Entry, given: Mapping[str, Any]) -> Choice:
+    """Validate the settings `given` in the section `key`, and fill in the defaults."""
+    settings = entry.settings
+    for setting in given:
+        if setting not in settings:
+            raise unknown(
+                f"setting of {name}", f"{key}.{setting}", (f"{key}.{s}" for s in settings)
+            )
+    values = {}
+    for setting in settings.values():
+        if setting.name in given:
+            value = given[setting.name]
+            is_nested = isinstance(value, Choice)
+            values[setting.name] = (
+                value if is_nested else setting.validate(value, f"{key}.{setting.name}")
+            )
+        elif setting.default is REQUIRED:
+            raise InputError(f"{name} needs {key}.{setting.name}. Add it to the config.")
+        else:
+            values[setting.name] = setting.default
+    return Choice(name, entry, values)
+
+
+def plain(value: Any) -> Any:
+    """A value in the types of JSON."""
+    match value:
+        case Choice():
+            return value.to_dict()
+        case Mapping():
+            return {str(key): plain(item) for key, item in value.items()}
+        case list() | tuple() | np.ndarray():
+            return [plain(item) for item in value]
+        case np.generic():
+            return plain(value.item())
+        case Fraction():
+            return value.numerator if value.denominator == 1 else str(value)
+        case float():
+            return value if np.isfinite(value) else None
+        case None | bool() | int() | str():
+            return value
+    return os.fspath(value) if isinstance(value, os.PathLike) else str(value)
+
+
+@dataclass(frozen=True)
+class _Shape:
+    """All of a choice but its traced values."""
+
+    name: str
+    factory: Any
+    traced: tuple[str, ...]
+    static_json: str
+    static: Mapping[str, Any] = field(compare=False)
+    entry: Entry = field(compare=False)
+
+
+def _flatten(choice: Choice) -> tuple[list[Any], _Shape]:
+    settings = choice.entry.settings
+    traced = {
+        name: value
+        for name, value in choice.values.items()
+        if isinstance(value, Choice) or (settings[name].traced and value is not None)
+    }
+    static = {name: value for name, value in choice.values.items() if name not in traced}
+    text = json.dumps(plain(static), sort_keys=True)
+    shape = _Shape(choice.name, choice.entry.target, tuple(traced), text, static, choice.entry)
+    return list(traced.values()), shape
+
+
+def _unflatten(shape: _Shape, leaves: Any) -> Choice:
+    traced = dict(zip(shape.traced, leaves, strict=True))
+    return Choice(shape.name, shape.entry, {**shape.static, **traced})
+
+
+jax.tree_util.register_pytree_node(Choice, _flatten, _unflatten)

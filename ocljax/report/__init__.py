@@ -1,0 +1,1 @@
+"""Results into tables, sentences and figures."""
