@@ -46,7 +46,11 @@ def bike(
         holdout=holdout,
         seed=seed,
     )
-    features = [columns[name][:, None] == values for name, values in _CATEGORIES.items()]
+    # √k gives each of k one-hot columns about the variance of a standardised number.
+    features = [
+        (columns[name][:, None] == values) * len(values) ** 0.5
+        for name, values in _CATEGORIES.items()
+    ]
     for name in _NUMBERS:
         values = columns[name].astype(float)
         mean, scale = mean_and_scale(values[cut.fitting_rows(len(y))])
