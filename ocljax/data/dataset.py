@@ -6,13 +6,16 @@ A source is a function `source(request, /, **settings) -> Dataset`.
 import hashlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal, TypeAlias
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
 import numpy as np
 
 from ocljax.core.host_rows import HostRows
 from ocljax.core.task import Task
 from ocljax.streams.split import Split
+
+if TYPE_CHECKING:
+    from ocljax.data.encoding.encoder import Encoder
 
 Inputs: TypeAlias = Literal["table", "text", "image"]
 
@@ -62,6 +65,7 @@ class Dataset:
         resolved: The source's settings that were left open, as it decided them.
         warmup: Under `realtime`, the leading rows that became period 0.
         notes: What the user should know of how the data was read.
+        encoder: For a user's files: what maps later files to `x` and `y` in the same way.
     """
 
     x: HostRows
@@ -74,6 +78,7 @@ class Dataset:
     warmup: int = 0
     groups: Groups | None = None
     notes: tuple[str, ...] = ()
+    encoder: "Encoder | None" = None
 
     @property
     def task(self) -> Task:

@@ -11,13 +11,15 @@ from ocljax.core.errors import InputError
 from ocljax.core.host_rows import HostRows
 from ocljax.data.dataset import Tokenizer
 from ocljax.data.encoding.features import Features, Number
+from ocljax.data.encoding.images import Images
 from ocljax.data.encoding.target import Target
 from ocljax.data.encoding.text import Text
 from ocljax.data.files.conventions import Conventions, Record
 from ocljax.data.files.frame import Frame
 from ocljax.data.files.numbers import settle_decimal
 from ocljax.data.files.ordering import in_time_order
-from ocljax.data.files.reading import read_frame
+from ocljax.data.files.reading import is_table_file, read_frame
+from ocljax.data.pictures.folders import folder_frame
 
 _DENSE_BYTES = 2**30
 
@@ -26,13 +28,17 @@ class Encoder(Record):
     """Maps frames to inputs and targets. Methods that learn something return a new encoder."""
 
     format: Literal[1] = 1
-    inputs: Annotated[Features | Text, Field(discriminator="kind")]
+    inputs: Annotated[Features | Text | Images, Field(discriminator="kind")]
     target: Target
     time: str | None
     conventions: Conventions
 
     def read(self, path: str | Path) -> Frame:
         """A later file, in its own order. It needs the input columns, and may have any others."""
+        folder = Path(path).expanduser()
+        is_folder = folder.is_dir() and not any(map(is_table_file, folder.iterdir()))
+        if isinstance(self.inputs, Images) and is_folder:
+            return folder_frame(folder, self.inputs.name, self.target.name)
         expected = [*self.inputs.names, self.target.name, *filter(None, [self.time])]
         frame = read_frame(path, expected, self.conventions.encoding)
         for name in self.inputs.names:
@@ -48,6 +54,8 @@ class Encoder(Record):
         """The model's inputs, and the encoder with the categories that `frame` has added."""
         if isinstance(self.inputs, Text):
             return self.inputs.encode(frame, tokenizer), self
+        if isinstance(self.inputs, Images):
+            return self.inputs.encode(frame), self
         conventions = self._settled(frame)
         rows, inputs = self.inputs.encode(frame, conventions)
         fits = len(frame) * rows.width * rows.dtype.itemsize <= _DENSE_BYTES

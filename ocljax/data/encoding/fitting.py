@@ -1,106 +1,83 @@
-"""From a user's settings and file to a fitted encoder, in the order that avoids peeking."""
+"""From a user's settings and frame to a fitted encoder, in the order that avoids peeking."""
 
-from dataclasses import dataclass, field
-from pathlib import Path
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from ocljax.core.errors import InputError
 from ocljax.data.encoding.encoder import Encoder
 from ocljax.data.encoding.features import Features, fit_features
+from ocljax.data.encoding.images import Images, fit_images
+from ocljax.data.encoding.roles import Roles
 from ocljax.data.encoding.suspects import feature_notes, target_notes
-from ocljax.data.encoding.target import Target, TaskName, fit_target
+from ocljax.data.encoding.target import Target, fit_target
 from ocljax.data.encoding.text import Text
 from ocljax.data.files.conventions import Conventions
 from ocljax.data.files.frame import Frame
 from ocljax.data.files.numbers import settle_decimal
 from ocljax.data.files.ordering import in_time_order
-from ocljax.data.files.reading import read_frame
-
-
-@dataclass(frozen=True)
-class Roles:
-    """What the user says of a file's columns. `apart` are not features unless listed as such."""
-
-    target: str
-    task: TaskName | None = None
-    classes: list[str] | None = None
-    time: str | None = None
-    features: list[str] | None = None
-    categorical: list[str] = field(default_factory=list)
-    text: str | None = None
-    apart: list[str] = field(default_factory=list)
-    conventions: Conventions = field(default_factory=Conventions)
-
-    def read(self, path: str | Path) -> Frame:
-        named = [self.target, self.time, self.text, *self.apart, *(self.features or ())]
-        return read_frame(path, list(filter(None, named)), self.conventions.encoding)
-
-    def feature_names(self, frame: Frame) -> list[str]:
-        target = frame.find(self.target, "data.target")
-        categorical = [frame.find(name, "data.categorical") for name in self.categorical]
-        if self.text is not None:
-            if self.features or self.categorical:
-                raise InputError(
-                    "A model reads either data.text or data.features and data.categorical. "
-                    "Remove one or the other."
-                )
-            if frame.find(self.text, "data.text") == target:
-                raise InputError(f"'{target}' is both data.text and data.target. Change one.")
-            return []
-        if self.features is None:
-            apart = filter(None, [self.time, *self.apart])
-            others = {frame.find(name) for name in apart if name in frame}
-            names = [name for name in frame.columns if name not in others - set(categorical)]
-            return [name for name in names if name != target]
-        names = [frame.find(name, "data.features") for name in self.features]
-        if target in names:
-            raise InputError(f"The target '{target}' is among data.features. Remove it from them.")
-        if stray := [name for name in categorical if name not in names]:
-            raise InputError(f"'{stray[0]}' is in data.categorical. Add it to data.features too.")
-        return names
 
 
 @dataclass(frozen=True)
 class Labelled:
-    """A frame in time order, with its targets. Nothing is yet fitted on its features."""
+    """A frame in time order, with its targets. Nothing is yet fitted on its `features`."""
 
     frame: Frame
     times: np.ndarray | None
     y: np.ndarray
     target: Target
+    features: list[str]
     roles: Roles
     conventions: Conventions
 
-    def fit(self, rows: np.ndarray | None = None) -> tuple[Encoder, list[str]]:
+    def take(self, rows: np.ndarray) -> "Labelled":
+        times = None if self.times is None else self.times[rows]
+        return replace(self, frame=self.frame.take(rows), times=times, y=self.y[rows])
+
+    @property
+    def notes(self) -> list[str]:
+        return [*self.frame.notes, *target_notes(self.target, self.y)]
+
+    def fit(
+        self, rows: np.ndarray | None = None, size: int | list[int] | None = None
+    ) -> tuple[Encoder, list[str]]:
         """An encoder fitted on `rows` (by default all), and the notes on the whole reading."""
-        roles, notes = self.roles, [*self.frame.notes, *target_notes(self.target, self.y)]
-        inputs: Features | Text
-        if roles.text is not None:
-            inputs = Text(name=self.frame.find(roles.text))
-        else:
-            frame = self.frame if rows is None else self.frame.take(rows)
-            categorical = [frame.find(name) for name in roles.categorical]
-            names = roles.feature_names(frame)
-            inputs, remarks = fit_features(frame, names, categorical, self.conventions)
-            notes += remarks + feature_notes(frame, inputs, self.target, self.conventions)
-        encoder = Encoder(
-            inputs=inputs, target=self.target, time=roles.time, conventions=self.conventions
+        if self.roles.text is not None:
+            return self.with_inputs(Text(name=self.frame.find(self.roles.text)))
+        frame = self.frame if rows is None else self.frame.take(rows)
+        if self.roles.image is not None:
+            return self.with_inputs(fit_images(frame, self.roles.image, size))
+        categorical = self.roles.categorical_names(frame)
+        features, remarks = fit_features(frame, self.features, categorical, self.conventions)
+        encoder, notes = self.with_inputs(features)
+        return encoder, notes + remarks + feature_notes(
+            frame, features, self.target, self.conventions
         )
-        return encoder, notes
+
+    def with_inputs(self, inputs: Features | Text | Images) -> tuple[Encoder, list[str]]:
+        time, conventions = self.roles.time, self.conventions
+        return Encoder(
+            inputs=inputs, target=self.target, time=time, conventions=conventions
+        ), self.notes
 
 
-def labelled(frame: Frame, roles: Roles) -> Labelled:
-    """Order the rows and read the target. The classes and the file's spelling are known ahead."""
-    name = frame.find(roles.target, "data.target")
-    categorical = [frame.find(column, "data.categorical") for column in roles.categorical]
-    numeric = [column for column in roles.feature_names(frame) if column not in categorical]
+def labelled(frame: Frame, roles: Roles, apart: Sequence[str] = ()) -> Labelled:
+    """Order the rows and read the target. The classes and the file's spelling are known ahead.
+
+    Args:
+        apart: Columns that are not features unless `roles` lists them.
+    """
+    name, features = frame.find(roles.target, "data.target"), roles.feature_names(frame, apart)
+    categorical = roles.categorical_names(frame)
+    numeric = [column for column in features if column not in categorical]
     if roles.task != "classification" and roles.classes is None:
         numeric.append(name)
     conventions = settle_decimal(frame, numeric, roles.conventions)
     frame, times, conventions = in_time_order(frame, roles.time, conventions)
-    target = fit_target(frame, name, roles.task, conventions, roles.classes)
+    classes = None if roles.classes is None else list(map(str, roles.classes))
+    target = fit_target(frame, name, roles.task, conventions, classes)
     y = target.encode(frame, conventions)
     if np.isnan(y).all():
         raise InputError(f"Column '{name}' of {frame.name} is empty. Check data.target.")
-    return Labelled(frame, times, y, target, roles, conventions)
+    return Labelled(frame, times, y, target, features, roles, conventions)

@@ -4,10 +4,10 @@ from typing import Literal
 
 import numpy as np
 
-from ocljax.core.errors import InputError
 from ocljax.data.dataset import Tokenizer
 from ocljax.data.files.conventions import Record
 from ocljax.data.files.frame import Frame
+from ocljax.data.tokens import tokens_of
 
 
 class Text(Record):
@@ -21,12 +21,4 @@ class Text(Record):
         return [self.name]
 
     def encode(self, frame: Frame, tokenizer: Tokenizer | None) -> np.ndarray:
-        return required(tokenizer).encode(frame.text(self.name).to_pylist())
-
-
-def required(tokenizer: Tokenizer | None) -> Tokenizer:
-    if tokenizer is None:
-        raise InputError(
-            "The inputs are text, which needs a text model: set model.name=distilbert."
-        )
-    return tokenizer
+        return tokens_of(tokenizer, frame.text(self.name))

@@ -72,7 +72,7 @@ def _records(
 ) -> Iterator[tuple[int, list[str]]]:
     """The rows that are not blank, each with its first line.
 
-    Without `strict`, stray quotation marks pass while they cannot swallow a line; with None, all do.
+    Unless `strict`, stray quotation marks pass if they swallow no line. With None, all of them do.
     """
     lines = io.TextIOWrapper(io.BytesIO(content), "utf-8", errors="ignore", newline=None)
     unquoted = strict is False and separator == "\t"

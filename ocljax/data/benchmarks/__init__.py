@@ -1,0 +1,1 @@
+"""The published benchmarks, read from their own folders."""

@@ -1,0 +1,24 @@
+"""Some of a store's rows, in another order, without copying them."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from ocljax.core.host_rows import HostRows
+
+
+@dataclass(frozen=True)
+class Selection:
+    rows: HostRows
+    ids: np.ndarray
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return len(self.ids), *self.rows.shape[1:]
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self.rows.dtype
+
+    def __getitem__(self, ids: np.ndarray, /) -> np.ndarray:
+        return np.asarray(self.rows[self.ids[ids]])
