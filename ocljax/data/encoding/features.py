@@ -17,6 +17,7 @@ from ocljax.streams.arrays import mean_and_scale
 
 KEPT_CATEGORIES = 256
 SPARE_CATEGORIES = 16
+_TALLEST = 6  # Among many categories a few are usually common, and √k would overstate those.
 
 _OTHERWISE = "If the column holds categories, list it under data.categorical."
 
@@ -60,6 +61,11 @@ class Category(Record):
     def width(self) -> int:
         return self.slots + 1
 
+    @property
+    def height(self) -> float:
+        """√k for k fitted categories, or standardised numbers would drown the column out."""
+        return min(max(self.slots - SPARE_CATEGORIES, 1), _TALLEST**2) ** 0.5
+
     def encode(
         self, frame: Frame, conventions: Conventions
     ) -> tuple[np.ndarray, np.ndarray, "Category"]:
@@ -67,7 +73,7 @@ class Category(Record):
         values = tuple(dict.fromkeys([*self.values, *labels.keys]))[: self.slots]
         slot_of = {value: slot for slot, value in enumerate(values)}
         slot = labels.mapped([slot_of.get(key, self.slots) for key in labels.keys], missing=0)
-        return slot, labels.of_row >= 0, self.but(values=values)
+        return slot, (labels.of_row >= 0) * self.height, self.but(values=values)
 
 
 @dataclass(frozen=True)
