@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from ocljax.core.model import Model, Weights
+from ocljax.models.hash_keys import hash_key
 from ocljax.models.linen import from_linen
 
 
@@ -30,13 +31,15 @@ def with_head(
 ) -> Model:
     """The weights are `params["backbone"]` and `params["head"]`; `Model.head` takes the latter."""
     module = Headed(backbone, head)
+    whole = from_linen(module)
 
     def features(weights: Weights, x: jax.Array) -> jax.Array:
         variables = {"params": weights.params, **weights.stats}
         return jnp.asarray(module.apply(variables, x, method=Headed.features))
 
     return dataclasses.replace(
-        from_linen(module),
+        whole,
+        init=lambda key, x: whole.init(hash_key(key), x),
         pretrained=pretrained,
         features=features,
         head=from_linen(head),

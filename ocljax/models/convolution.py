@@ -7,8 +7,13 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
+from ocljax.models import winograd
+
 Convolution: TypeAlias = Literal["auto", "native", "matmul"]
 Pair: TypeAlias = tuple[jax.Array, jax.Array]
+
+WINOGRAD_FROM = 2**26
+"""Pixels × channels × features. A smaller layer does not repay the longer compilation."""
 
 
 class Conv(nn.Module):
@@ -33,10 +38,12 @@ def native(x: jax.Array, kernel: jax.Array, stride: int) -> jax.Array:
 
 def matmul(x: jax.Array, kernel: jax.Array, stride: int) -> jax.Array:
     """The same function, with a backward pass that is fast on a CPU."""
-    if len(kernel) > 1:
+    size, features = len(kernel), kernel.shape[-1]
+    # On small maps the kernel outweighs the patches, and a plain product never rearranges it.
+    if size > 1 and x.size // x.shape[-1] > features * stride**2:
         return _spatial(x, kernel, stride)
-    x = x[:, ::stride, ::stride]
-    return (_flat(x) @ kernel[0, 0]).reshape(*x.shape[:3], -1)
+    patches = _patches(x, size, stride)
+    return (_flat(patches) @ _flat(kernel)).reshape(*patches.shape[:3], features)
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(2,))
@@ -50,11 +57,33 @@ def _forward(x: jax.Array, kernel: jax.Array, stride: int) -> tuple[jax.Array, P
 
 def _backward(stride: int, saved: Pair, dy: jax.Array) -> Pair:
     x, kernel = saved
-    dx = _input_gradient(dy, kernel, stride)[:, : x.shape[1], : x.shape[2]]
-    return dx, _kernel_gradient(x, dy, len(kernel), stride)
+
+    def direct() -> Pair:
+        dx = _input_gradient(dy, kernel, stride)[:, : x.shape[1], : x.shape[2]]
+        return dx, _kernel_gradient(x, dy, len(kernel), stride)
+
+    large = dy.size * x.shape[-1] >= WINOGRAD_FROM
+    if not large or (len(kernel), stride) != (3, 1) or x.dtype == jnp.bfloat16:
+        return direct()
+    # Measured cost takes the dearer branch, so it is the same on every platform.
+    return jax.lax.platform_dependent(cpu=lambda: _by_winograd(x, kernel, dy), default=direct)
 
 
 _spatial.defvjp(_forward, _backward)
+
+
+def _by_winograd(x: jax.Array, kernel: jax.Array, dy: jax.Array) -> Pair:
+    """Both gradients, from one transform of `dy`."""
+    dys = winograd.combine(winograd.DATA, winograd.tile_rows(dy, 1))
+    xs = winograd.combine(winograd.OUTPUT.T, winograd.tile_rows(x, 0))
+    kernels = winograd.combine(winograd.KERNEL, list(kernel[::-1, ::-1].swapaxes(2, 3)))
+    dxs = [_correlate(a, k[None], 1, [(0, 0), (1, 1)]) for a, k in zip(dys, kernels, strict=True)]
+    outers = [_summed_outer(a, _shifts(b, 2, 3, 1)) for a, b in zip(xs, dys, strict=True)]
+    flipped = jnp.stack(winograd.combine(winograd.KERNEL.T, outers))
+    return (
+        winograd.join_rows(winograd.combine(winograd.OUTPUT, dxs), x.shape[1]),
+        flipped.reshape(3, x.shape[-1], 3, -1).swapaxes(1, 2)[::-1, ::-1],
+    )
 
 
 def _input_gradient(dy: jax.Array, kernel: jax.Array, stride: int) -> jax.Array:
@@ -76,11 +105,14 @@ def _kernel_gradient(x: jax.Array, dy: jax.Array, size: int, stride: int) -> jax
     """Shifted copies and one matrix product."""
     channels, features = x.shape[-1], dy.shape[-1]
     if stride > 1:
-        patches = _shifts(_shifts(x, 2, size, stride), 1, size, stride)
-        return _summed_outer(patches, dy).reshape(size, size, channels, features)
+        return _summed_outer(_patches(x, size, stride), dy).reshape(size, size, channels, features)
     # Shifting the rows of one side and the columns of the other takes 2k copies in place of k².
     products = _summed_outer(_shifts(x, 1, size, 1), _shifts(dy, 2, size, 1))
     return products.reshape(size, channels, size, features).swapaxes(1, 2)[:, ::-1]
+
+
+def _patches(x: jax.Array, size: int, stride: int) -> jax.Array:
+    return _shifts(_shifts(x, 2, size, stride), 1, size, stride)
 
 
 def _shifts(x: jax.Array, axis: int, size: int, stride: int) -> jax.Array:
