@@ -1,0 +1,154 @@
+"""The commands of a live model."""
+
+import contextlib
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from ocljax.cli import options
+from ocljax.cli.terminal import progress_bars, show, show_json, stdout_kept_clean, warn
+from ocljax.core.errors import InputError
+
+if TYPE_CHECKING:
+    from ocljax.deploy.live_model import LiveModel
+    from ocljax.deploy.records import Event
+    from ocljax.experiment.progress import Callback
+
+HELD_BACK = 3
+
+State = Annotated[str, typer.Option(metavar="DIR", help="The live model's folder.")]
+File = Annotated[
+    str, typer.Argument(metavar="FILE", help="A table, a glob, or a folder of tables or images.")
+]
+
+
+def _open(state: str) -> "LiveModel":
+    from ocljax.deploy.live_model import LiveModel
+
+    return LiveModel(state)
+
+
+@contextlib.contextmanager
+def _training(overrides: list[str] | None) -> Iterator[tuple[dict[str, Any], "Callback | None"]]:
+    from ocljax.experiment.overrides import parse_overrides
+
+    changes = parse_overrides(overrides or [])
+    with stdout_kept_clean(), progress_bars() as callback:
+        yield changes, callback
+
+
+def _report(event: "Event", as_json: bool) -> None:
+    from ocljax.deploy.wording import sentences
+
+    if as_json:
+        show_json(event.to_dict())
+    else:
+        print(*sentences(event), sep="\n")
+    warn(event.notes)
+    if event.status == "held_back":
+        raise typer.Exit(HELD_BACK)
+
+
+def init(
+    config: options.Config,
+    state: State,
+    overrides: options.Overrides = None,
+    as_json: options.Json = False,
+) -> None:
+    """Train a live model's first version on all of a config's data."""
+    from ocljax.deploy.live_model import LiveModel
+
+    with _training(overrides) as (changes, callback):
+        model = LiveModel.init(config, state, changes, callback=callback)
+    _report(model.history()[0], as_json)
+
+
+def predict(
+    file: File,
+    state: State,
+    out: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Write the CSV here, not to stdout.")
+    ] = None,
+) -> None:
+    """Write the live model's prediction for each row of a file, as CSV."""
+    from ocljax.experiment.files import write_whole
+    from ocljax.experiment.tables import to_csv
+
+    if out and (out.is_dir() or out.resolve() == Path(file).resolve()):
+        raise InputError(f"--out is {out}, which is a folder or the input. Name another file.")
+    with stdout_kept_clean():
+        table = _open(state).predict(file)
+    # As text, a float32 keeps its shortest spelling.
+    text = to_csv(table.astype(str).where(table.notna(), "").to_dict("records"))
+    if out:
+        write_whole(out, text)
+    else:
+        sys.stdout.write(text)
+    warn(table.attrs["notes"])
+
+
+def update(
+    file: File, state: State, overrides: options.Overrides = None, as_json: options.Json = False
+) -> None:
+    """Score a new batch, learn from it, and promote the result if it passes the gate."""
+    with _training(overrides) as (changes, callback):
+        event = _open(state).update(file, changes, callback=callback)
+    _report(event, as_json)
+
+
+def label(
+    file: File, state: State, overrides: options.Overrides = None, as_json: options.Json = False
+) -> None:
+    """Add late labels to earlier batches by id, and learn from them through the gate."""
+    with _training(overrides) as (changes, callback):
+        event = _open(state).label(file, changes, callback=callback)
+    _report(event, as_json)
+
+
+def accept(
+    batch: Annotated[int, typer.Argument(help="A batch's number, from `ocljax history`.")],
+    state: State,
+    overrides: options.Overrides = None,
+    as_json: options.Json = False,
+) -> None:
+    """Learn from a quarantined batch, and promote the result whatever its scores."""
+    with _training(overrides) as (changes, callback):
+        event = _open(state).accept(batch, changes, callback=callback)
+    _report(event, as_json)
+
+
+def history(state: State, as_json: options.Json = False) -> None:
+    """List a live model's versions and batches."""
+    from ocljax.deploy.records import FORMAT
+    from ocljax.deploy.wording import HISTORY_COLUMNS, SCORE_COLUMNS, history_row
+    from ocljax.report.text import add_row, plain_table
+
+    model = _open(state)
+    events, waiting = model.history(), [batch.number for batch in model.quarantined()]
+    serving, metric = events[-1].version, events[0].metric
+    if as_json:
+        summary = {"format": FORMAT, "serving": serving, "quarantined": waiting}
+        return show_json(summary | {"history": [event.to_dict() for event in events]})
+    table = plain_table(*HISTORY_COLUMNS, *SCORE_COLUMNS, numbers_from=4)
+    for event in events:
+        add_row(table, *history_row(event))
+    show(table, "", f"Scores are {metric}. Version {serving} is serving.")
+    if waiting:
+        show(f"Quarantined batches: {', '.join(map(str, waiting))}.")
+
+
+def rollback(
+    state: State,
+    version: Annotated[
+        int | None, typer.Argument(help="By default, the one that the serving version came from.")
+    ] = None,
+    as_json: options.Json = False,
+) -> None:
+    """Make an earlier version serve again."""
+    _report(_open(state).rollback(version), as_json)
+
+
+COMMANDS = [init, predict, update, label, accept, history, rollback]

@@ -1,0 +1,51 @@
+"""The serving model's predictions for a file."""
+
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+from ocljax.data.encoding.encoder import Encoder
+from ocljax.data.encoding.features import Category, Features
+from ocljax.deploy.assets import stored_settings
+from ocljax.deploy.intake import encoded
+from ocljax.deploy.network import BACKBONE, load_network, trained_inputs
+from ocljax.deploy.state_folder import StateFolder
+
+
+def predictions(folder: StateFolder, path: Path) -> pd.DataFrame:
+    """A row for each of the file's, in its order. `attrs` has the `version` and the `notes`."""
+    settings, version = stored_settings(folder), folder.version()
+    config, column, classes = settings.config, settings.live.id, version.encoder.target.classes
+    frame = version.encoder.read(path)
+    x, readable, _, notes = encoded(frame, _closed(version.encoder), config)
+    if BACKBONE in folder:
+        x = np.concatenate(list(trained_inputs(folder, config, x)))
+    network = load_network(folder, version.number, config, classes and len(classes), x)
+    outputs = network.outputs(x)
+    if classes is None:
+        columns = {"prediction": network.decide(outputs)}
+    else:
+        odds = np.exp(outputs - outputs.max(-1, keepdims=True))
+        shares = (odds / odds.sum(-1, keepdims=True)).T
+        columns = {"prediction": np.array(classes, object)[network.decide(outputs)]}
+        columns |= {f"probability_{name}": p for name, p in zip(classes, shares, strict=True)}
+    table = pd.DataFrame(columns, index=readable).reindex(pd.RangeIndex(len(frame)))
+    if column is not None and column in frame and column not in table:
+        table.insert(0, column, frame.text(column).to_pylist())
+    table.attrs = {"version": version.number, "notes": [*frame.notes, *notes]}
+    return table
+
+
+def _closed(encoder: Encoder) -> Encoder:
+    """Unseen categories all count as the same other one, so no row depends on its neighbours."""
+    if not isinstance(encoder.inputs, Features):
+        return encoder
+
+    def closed(column: Category) -> Category:
+        # No label has a leading space, so these fill the free slots and match nothing.
+        fillers = (f" {slot}" for slot in range(len(column.values), column.slots))
+        return column.but(values=(*column.values, *fillers))
+
+    columns = (closed(c) if isinstance(c, Category) else c for c in encoder.inputs.columns)
+    return encoder.but(inputs=encoder.inputs.but(columns=tuple(columns)))

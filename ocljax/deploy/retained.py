@@ -1,0 +1,104 @@
+"""The stored rows that one update can draw on, as a stream whose last period is the new one."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+
+from ocljax.core.host_rows import HostRows
+from ocljax.data.dataset import Dataset, fingerprint_of
+from ocljax.data.encoding.encoder import Encoder
+from ocljax.data.files.labels import label_key
+from ocljax.deploy.batches import read_inputs, read_rows
+from ocljax.deploy.network import BACKBONE
+from ocljax.deploy.records import Version
+from ocljax.deploy.state_folder import StateFolder
+from ocljax.streams.split import Split
+
+
+@dataclass(frozen=True)
+class Joined:
+    """Several batches' rows end to end, without copying them."""
+
+    parts: Sequence[HostRows]
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return sum(part.shape[0] for part in self.parts), *self.parts[0].shape[1:]
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self.parts[0].dtype
+
+    def __getitem__(self, ids: np.ndarray, /) -> np.ndarray:
+        rows, start = np.empty((*ids.shape, *self.shape[1:]), self.dtype), 0
+        for part in self.parts:
+            inside = (ids >= start) & (ids < start + part.shape[0])
+            rows[inside] = part[ids[inside] - start]
+            start += part.shape[0]
+        return rows
+
+
+def retained(
+    folder: StateFolder, version: Version, window: int, late: bool = False
+) -> tuple[Dataset, Encoder]:
+    """The rows for the step that makes `version`, and its encoder with what they add to it.
+
+    Periods that have left the window are empty, so the cost does not grow with the model's age.
+    Period 0 stays, for the regression set and the target's scale.
+
+    Args:
+        late: Whether the step learns from the version's last batch of labels. The rows that it
+            labels then leave their periods, to make the new one.
+    """
+    periods, encoder = version.periods, version.encoder
+    new = max(1, len(periods) - (not late))
+    arriving = read_rows(folder, version.labels[-1]) if late else None
+    wanted = {periods[0], *periods[max(0, new - window) :]}
+    wanted.update(() if arriving is None else arriving["batch"])
+    tables, inputs = [], []
+    for period, batch in enumerate(periods):
+        if batch in wanted:
+            x, encoder = read_inputs(folder, batch, encoder)
+            table = read_rows(folder, batch)
+            tables.append(table.assign(batch=batch, row=table.index, period=period))
+            inputs.append(x)
+    rows = pd.concat(tables).set_index(["batch", "row"])
+    labels = rows["label"].to_numpy(object, copy=True)
+    numbers, parts = rows["period"].to_numpy(copy=True), rows["part"].to_numpy()
+    for batch in version.labels:
+        given = read_rows(folder, batch)
+        at = rows.index.get_indexer(pd.MultiIndex.from_frame(given[["batch", "row"]]))
+        labels[at[at >= 0]] = given["label"].to_numpy(object)[at >= 0]
+        if late and batch == version.labels[-1]:
+            numbers[at[at >= 0]] = new
+    y, encoder = _targets(labels, encoder)
+
+    def by_period(part: str) -> list[np.ndarray]:
+        ids = np.flatnonzero(parts == part)
+        ids = ids[np.argsort(numbers[ids], kind="stable")]
+        return np.split(ids, np.searchsorted(numbers[ids], np.arange(1, new + 1)))
+
+    halves = (np.flatnonzero(parts == f"regression_{half}") for half in ("train", "test"))
+    dataset = Dataset(
+        x=Joined(inputs),
+        y=y,
+        split=Split(by_period("train"), by_period("heldout"), *halves),
+        classes=encoder.target.classes,
+        # A frozen backbone's features are a table to the head that is trained on them.
+        inputs="table" if BACKBONE in folder else encoder.inputs.kind,
+        fingerprint=fingerprint_of(*sorted(folder.state.files.values())),
+    )
+    return dataset, encoder
+
+
+def _targets(labels: np.ndarray, encoder: Encoder) -> tuple[np.ndarray, Encoder]:
+    if encoder.target.classes is None:
+        return labels.astype(float), encoder
+    index, names = pd.factorize(labels)
+    number_of = {label_key(name): number for number, name in enumerate(encoder.target.classes)}
+    fresh = {label_key(name): name for name in sorted(names) if label_key(name) not in number_of}
+    number_of |= {key: number for number, key in enumerate(fresh, len(number_of))}
+    numbers = np.array([*(number_of[label_key(name)] for name in names), np.nan])
+    return numbers[index], encoder.with_classes(list(fresh.values()))
