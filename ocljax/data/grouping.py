@@ -57,7 +57,7 @@ def check_schedule(schedule: list[list[float]], groups: Groups) -> np.ndarray:
     mixes = np.array(schedule, float)
     if not are_weights(mixes) and (mixes % 1).any():
         raise InputError(
-            "Each period of data.schedule must hold weights that sum to 1, or whole numbers of rows."
+            "Give each period of data.schedule weights that sum to 1, or whole numbers of rows."
         )
     return mixes
 

@@ -70,7 +70,9 @@ def _examples(dataset: Any) -> Examples:
     classes = None
     if dataset.n_classes is not None:
         named = len(names.get("y", ())) == dataset.n_classes
-        classes = tuple(map(str, names["y"] if named else range(dataset.n_classes)))
+        classes = tuple(
+            str(name).strip() for name in (names["y"] if named else range(dataset.n_classes))
+        )
     y = np.asarray(dataset.y_array, float).ravel()
     # A subset has no `get_input` of its own, and indexing applies its transform.
     return Examples(dataset.dataset_name, lambda index: dataset[index][0], y, classes, columns)

@@ -115,7 +115,7 @@ def as_rgb(image: Image.Image) -> Image.Image:
 
 
 def from_array(array: np.ndarray) -> Image.Image | np.ndarray:
-    """The bands are the shorter of the first and last axes. One or three uint8 bands are a photo."""
+    """The bands are the shorter of the outer axes. One or three uint8 bands are a photo."""
     if array.ndim not in (2, 3) or array.dtype.kind not in "biuf" or not array.size:
         raise UnreadableError(f"holds {array.dtype} of shape {array.shape}, which is no image")
     if array.ndim == 2:

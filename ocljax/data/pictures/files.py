@@ -15,7 +15,7 @@ _NAMES_AT_ONCE = 65_536
 
 @dataclass(frozen=True)
 class ImageFiles:
-    """`names` are relative to `root`. Arrow holds millions of them at a few bytes' overhead each."""
+    """`names` are relative to `root`. Arrow holds millions of them compactly."""
 
     root: Path
     names: pa.Array | pa.ChunkedArray

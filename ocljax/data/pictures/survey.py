@@ -162,6 +162,6 @@ def _report(files: ImageFiles, readable: np.ndarray, skip: bool) -> list[str]:
         raise InputError(f"{summary}: {listed}. Check data.path.")
     if not skip:
         raise InputError(
-            f"{summary}: {listed}. Replace them, or set data.skip_unreadable=true to leave them out."
+            f"{summary}: {listed}. Replace them, or set data.skip_unreadable=true to go without."
         )
     return [f"{summary}, and are left out: {listed}."]

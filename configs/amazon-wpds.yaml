@@ -1,0 +1,48 @@
+# Amazon-WPDS (Zhai et al., 2023) with WILDS's recipe. The grid is the paper's table.
+# Get the data with `ocljax data fetch amazon`, or set data.path.
+data: {source: amazon}
+protocol: {name: pds, alpha: 0.005, window: 6}
+model: {name: distilbert, weights: distilbert/distilbert-base-uncased, max_tokens: 512}
+initial:
+  epochs: 3
+  batch_size: 8
+  optimizer: {name: adamw, lr: 1e-5, weight_decay: 0.01, clip: 1.0, schedule: linear}
+method: ER-FIFO-1
+optimizer: {name: adamw, lr: 1e-5, weight_decay: 0.01, clip: 1.0, schedule: linear}
+batch_size: 8
+seed: 0
+grid:
+  method:
+    - FBO
+    - i.i.d. offline
+    - NBO-100
+    - ER-FIFO-1
+    - ER-FIFO-RW-10
+    - ER-FIFO-RW-100
+    - MIR-10-4
+    - MIR-100-4
+    - MIR-10-10
+    - MIR-100-10
+    - MaxLoss-10-4
+    - MaxLoss-100-4
+    - MaxLoss-10-10
+    - MaxLoss-100-10
+    - GEM-PDS-10-4
+    - GEM-PDS-30-4
+    - GEM-PDS-10-10
+    - GEM-PDS-30-10
+    - L2Reg-10-0.1
+    - L2Reg-10-1.0
+    - L2Reg-10-10.0
+    - EWC-10-0.1-4
+    - EWC-10-1.0-4
+    - EWC-10-10.0-4
+    - ER-FIFO-PL-0-1
+    - ER-FIFO-PL-1-1
+    - ER-FIFO-PL-3-1
+    - ER-FIFO-PL-10-1
+    - ER-FIFO-RW-PL-0-1
+    - ER-FIFO-RW-PL-1-1
+    - ER-FIFO-RW-PL-3-1
+    - ER-FIFO-RW-PL-10-1
+  seed: [0, 1, 2, 3, 4]

@@ -1,0 +1,149 @@
+"""Getting a benchmark into its folder. The folder appears whole or not at all."""
+
+import contextlib
+import hashlib
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+
+import filelock
+
+from ocljax.core.errors import InputError, unknown
+from ocljax.data.benchmarks.archives import unpack
+from ocljax.data.benchmarks.catalogue import RELEASES, Release, default_root
+from ocljax.data.benchmarks.download import DownloadError, OnBytes, download
+
+_SIZE_TOLERANCE = 0.01
+
+
+def fetch(
+    name: str,
+    root: Path | None = None,
+    *,
+    url: str | None = None,
+    archive: Path | None = None,
+    on_bytes: OnBytes = lambda done, total: None,
+) -> Path:
+    """Download and unpack a benchmark under `root`, unless it is there, and return its folder.
+
+    Args:
+        url: Another address for the same archive. For CLOC, another Hugging Face endpoint.
+        archive: A copy that is already here. For CLOC, the folder of its lists and zip files.
+    """
+    if name not in RELEASES:
+        raise unknown("benchmark", name, RELEASES)
+    release = RELEASES[name]
+    folder = (root or default_root()).expanduser() / release.folder
+    if archive is not None and not archive.exists():
+        raise InputError(f"There is no {archive}. Check --archive.")
+    with _locked(folder):
+        if (folder / release.index).exists() and (folder / (release.marker or "")).exists():
+            return folder
+        if folder.exists() and any(folder.iterdir()):
+            raise InputError(
+                f"{folder} exists, but is not a complete copy. Remove it, or choose another --root."
+            )
+        downloaded = folder.with_name(f"{folder.name}.download")
+        if name == "cloc":
+            _install_cloc(archive or _snapshot(release, downloaded, url), release, folder)
+            shutil.rmtree(downloaded, ignore_errors=True)
+        elif archive is not None:
+            _install(archive, release, folder)
+        else:
+            if not downloaded.exists():
+                download(url or release.url, downloaded, on_bytes)
+            try:
+                _install(downloaded, release, folder)
+            except InputError as error:
+                # A wrong download must not stand in the way of the next attempt.
+                downloaded.unlink()
+                raise DownloadError(f"The download was discarded. {error}") from None
+            downloaded.unlink()
+    return folder
+
+
+@contextlib.contextmanager
+def _locked(folder: Path) -> Iterator[None]:
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        with filelock.FileLock(folder.with_name(f".{folder.name}.lock"), timeout=0):
+            yield
+    except filelock.Timeout:
+        raise InputError(f"Another process is fetching {folder}. Wait for it.") from None
+
+
+@contextlib.contextmanager
+def _staged(folder: Path) -> Iterator[Path]:
+    staging = folder.with_name(f".{folder.name}.partial")
+    shutil.rmtree(staging, ignore_errors=True)
+    staging.mkdir()
+    try:
+        yield staging
+    finally:
+        shutil.rmtree(staging, ignore_errors=True)
+
+
+def _install(archive: Path, release: Release, folder: Path) -> None:
+    _verify(archive, release)
+    with _staged(folder) as staging:
+        unpack(archive, staging)
+        # A copy that was packed again may have the folder itself at its top.
+        indexes = [*staging.glob(release.index), *staging.glob(f"*/{release.index}")]
+        if not indexes:
+            raise InputError(
+                f"{archive} holds no {release.index}. Check that it is this benchmark."
+            )
+        if release.marker:
+            (indexes[0].parent / release.marker).touch()
+        indexes[0].parent.replace(folder)
+
+
+def _verify(archive: Path, release: Release) -> None:
+    size = archive.stat().st_size
+    if abs(size - release.size) > (0 if release.sha256 else _SIZE_TOLERANCE * release.size):
+        raise InputError(
+            f"{archive} has {size:,} bytes, and the published archive has {release.size:,}. "
+            "Download it again, or unpack it yourself and set data.path."
+        )
+    if release.sha256:
+        with archive.open("rb") as file:
+            if hashlib.file_digest(file, "sha256").hexdigest() != release.sha256:
+                raise InputError(f"{archive} has the wrong SHA-256 checksum. Download it again.")
+
+
+def _snapshot(release: Release, folder: Path, endpoint: str | None) -> Path:
+    """The hub's own client resumes, shows progress and checks each file's size."""
+    from huggingface_hub import snapshot_download
+
+    repository = release.url.partition("/datasets/")[2]
+    # The user's token is for the hub, and not for whichever mirror is named.
+    token = False if endpoint else None
+    try:
+        snapshot_download(
+            repository, repo_type="dataset", local_dir=folder, endpoint=endpoint, token=token
+        )
+    except Exception as error:  # It lets through the errors of whichever HTTP library it uses.
+        reason = str(error.__cause__ or error).strip().partition("\n")[0]
+        raise DownloadError(
+            f"Cannot download {repository}: {reason} Run the same command again to go on, or get "
+            "its files another way and pass their folder with --archive."
+        ) from None
+    return folder
+
+
+def _install_cloc(source: Path, release: Release, folder: Path) -> None:
+    lists = sorted(source.glob(f"**/{release.index}"))
+    zips = sorted((lists[0].parents[1] / "data").glob("*.zip")) if lists else []
+    if not zips:
+        raise InputError(f"{source} must hold {release.index} and data/*.zip. Get all the files.")
+    with _staged(folder) as staging:
+        shutil.copytree(lists[0].parent, staging / "order_files")
+        for packed in zips:
+            target = staging / "data" / packed.stem
+            unpack(packed, target)
+            # The lists expect data/X/..., whether or not X.zip has a folder X at its top.
+            if [entry.name for entry in target.glob("*")] == [packed.stem]:
+                outer = target.rename(staging / "outer")
+                (outer / packed.stem).rename(target)
+                outer.rmdir()
+        staging.replace(folder)

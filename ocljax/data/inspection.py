@@ -1,0 +1,110 @@
+"""How a file, and the stream made of it, were understood: plain values for printing."""
+
+import contextlib
+from typing import Any
+
+import numpy as np
+
+from ocljax.core.errors import InputError
+from ocljax.data.dataset import Dataset
+from ocljax.data.encoding.encoder import Encoder
+from ocljax.data.encoding.features import Features
+from ocljax.data.files.conventions import Conventions
+from ocljax.data.files.frame import Frame, fold, shown
+from ocljax.data.files.labels import read_labels
+from ocljax.data.files.numbers import scan_numbers, settle_decimal
+from ocljax.data.files.times import read_times
+
+_WORDS_IN_TEXT = 4
+
+
+def describe_file(
+    frame: Frame, conventions: Conventions, encoder: Encoder | None
+) -> dict[str, Any]:
+    """Each column's content, and with an `encoder` the use that is made of it."""
+    notes = list(frame.notes)
+    uses = _uses(encoder) if encoder else {}
+    try:
+        conventions = settle_decimal(frame, list(frame.columns), conventions)
+    except InputError as doubt:
+        notes += [] if encoder else [str(doubt)]
+    columns = []
+    for name in frame.columns:
+        column = {"name": name, "use": uses.get(fold(name), "unused" if encoder else None)}
+        try:
+            column |= _content(frame, name, conventions)
+        except InputError as problem:
+            column |= {"holds": "unclear", "missing": None, "values": str(problem)}
+        columns.append(column)
+    return {
+        "files": [{"path": str(origin.path), "format": origin.format} for origin in frame.origins],
+        "rows": len(frame),
+        "decimal": conventions.decimal,
+        "date_order": conventions.date_order,
+        "columns": columns,
+        "notes": notes,
+    }
+
+
+def _uses(encoder: Encoder) -> dict[str, str]:
+    uses = dict.fromkeys(encoder.inputs.names, str(encoder.inputs.kind))
+    if isinstance(encoder.inputs, Features):
+        uses = {column.name: f"feature: {column.kind}" for column in encoder.inputs.columns}
+    if encoder.time:
+        uses.setdefault(encoder.time, "time")
+    return {fold(name): use for name, use in (uses | {encoder.target.name: "target"}).items()}
+
+
+def _content(frame: Frame, name: str, conventions: Conventions) -> dict[str, Any]:
+    numbers = scan_numbers(frame, name, conventions)
+    if numbers.are_most:
+        values = f"{np.nanmin(numbers.values):g} to {np.nanmax(numbers.values):g}"
+        if numbers.foreign.any():
+            values += f"; {numbers.foreign.sum():,} not numbers, "
+            values += f"the first at {frame.place(int(numbers.foreign.argmax()))}"
+        missing = np.isnan(numbers.values) & ~numbers.foreign
+        return {"holds": "numbers", "missing": int(missing.sum()), "values": values}
+    labels = read_labels(frame, name, conventions.missing_labels())
+    missing_count = int((labels.of_row < 0).sum())
+    if not labels.keys:
+        return {"holds": "nothing", "missing": missing_count, "values": ""}
+    if _has_dates(frame.take(np.flatnonzero(labels.of_row >= 0)[:5]), name):
+        times = read_times(frame, name, conventions)[0].astype("datetime64[s]")
+        values = f"{np.nanmin(times)} to {np.nanmax(times)} UTC"
+        return {"holds": "dates", "missing": int(np.isnan(times).sum()), "values": values}
+    words = np.mean([len(key.split()) for key in labels.keys[:1000]])
+    commonest = [shown(labels.names[i]) for i in np.argsort(-labels.counts, kind="stable")[:3]]
+    is_text = words > _WORDS_IN_TEXT and len(labels.keys) > len(frame) / 2
+    return {
+        "holds": "text" if is_text else "categories",
+        "missing": missing_count,
+        "values": f"{len(labels.keys):,} distinct: {', '.join(commonest[: 1 if is_text else 3])}",
+    }
+
+
+def _has_dates(sample: Frame, name: str) -> bool:
+    for order in ("dmy", "mdy"):
+        with contextlib.suppress(InputError):
+            times = read_times(sample, name, Conventions().but(date_order=order))[0]
+            return times.dtype.kind == "M" and not np.isnan(times).all()
+    return False
+
+
+def describe_stream(dataset: Dataset) -> dict[str, Any]:
+    split, known = dataset.split, dataset.y[~np.isnan(dataset.y)]
+    classes = None
+    if dataset.classes is not None:
+        counts = np.bincount(known.astype(int), minlength=len(dataset.classes))
+        classes = dict(zip(dataset.classes, counts.tolist(), strict=True))
+    return {
+        "inputs": dataset.inputs,
+        "shape": list(dataset.x.shape),
+        "classes": classes,
+        "periods": [len(ids) for ids in split.train],
+        "heldout": [len(ids) for ids in split.heldout],
+        "regression_set": [len(split.regression_train), len(split.regression_test)],
+        "groups": list(dataset.groups.names) if dataset.groups else None,
+        "resolved": dataset.resolved,
+        "fingerprint": dataset.fingerprint,
+        "notes": list(dataset.notes),
+    }
