@@ -4,6 +4,7 @@ Each is `(key, x) -> x` on a batch shaped `[rows, height, width, channels]`, kee
 the dtype, and treats each image apart.
 """
 
+from collections.abc import Callable
 from functools import partial
 
 import jax
@@ -66,7 +67,7 @@ def strong_rgb(key: jax.Array, x: jax.Array) -> jax.Array:
 def operate(image: jax.Array, number: jax.Array, magnitude: jax.Array) -> jax.Array:
     """`OPERATIONS[number]` on one uint8 image, at a magnitude in [0, 1)."""
     factor, signed = 0.05 + 0.9 * magnitude, 2 * magnitude - 1
-    recolourings = [
+    recolourings: list[Callable[[jax.Array], jax.Array]] = [
         lambda pixels: pixels,
         colour.autocontrast,
         colour.equalise,

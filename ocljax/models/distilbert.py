@@ -51,7 +51,7 @@ class Encoder(nn.Module):
         lengths, width = packing.lengths_of(ids), ids.shape[1]
         layout = (packing.packed if pack else packing.padded)(lengths, width)
 
-        tokens = ids[jnp.maximum(layout.owner, 0), layout.position]
+        tokens = jnp.asarray(ids)[jnp.maximum(layout.owner, 0), layout.position]
         hidden = Embeddings(config, name="embeddings")(tokens, layout.position)
         hidden = transformer.dropout(hidden, config.dropout, seed, lane=-1).astype(self.dtype)
         *full, last = (

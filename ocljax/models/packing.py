@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ocljax.core.rows import PADDING, ceil_div
+from ocljax.core.rows import PADDING, PyTree, ceil_div
 
 
 class Layout(NamedTuple):
@@ -86,7 +86,7 @@ def map_sections(
 def _first_fit_decreasing(lengths: jax.Array, width: int) -> tuple[jax.Array, jax.Array]:
     """Each text's bin and offset: the longest first, each into the first bin with room."""
 
-    def place(filled: jax.Array, length: jax.Array) -> tuple[jax.Array, tuple[jax.Array, ...]]:
+    def place(filled: jax.Array, length: jax.Array) -> tuple[jax.Array, PyTree]:
         chosen = jnp.argmax(filled + length <= width)
         return filled.at[chosen].add(length), (chosen, filled[chosen])
 

@@ -1,5 +1,11 @@
-"""Full-size models against PyTorch: logits and gradients within a relative error of 1e-4."""
+"""Full-size models against PyTorch: logits and gradients within a relative error of 1e-4.
 
+The image models' gradients are compared in float64. Rounding in float32 moves a few values across
+a ReLU or changes a pool's winner, and the gradient jumps: PyTorch's own float32 gradient is then
+further than 1e-4 from its float64 one. Logits are compared in both types.
+"""
+
+import copy
 import functools
 
 import jax
@@ -10,7 +16,7 @@ import tiny_models as tiny
 from real_text import comments
 from tiny_models import KEY, relative_error
 
-from ocljax.models import convolution, hub
+from ocljax.models import convolution, hub, vision
 from ocljax.models.densenet import densenet121
 from ocljax.models.distilbert import distilbert
 from ocljax.models.distilbert_config import BASE
@@ -100,7 +106,7 @@ def test_distilbert(pack):
 
 @pytest.fixture(scope="module")
 def image_reference(tmp_path_factory):
-    """`(name, train) -> (our weights, images, labels, PyTorch's results)`."""
+    """`(name, train) -> (our weights, images, labels, PyTorch's float32 and float64 results)`."""
     import safetensors.torch
     import torch
     import torchvision
@@ -133,8 +139,14 @@ def image_reference(tmp_path_factory):
         network = torchvision.models.get_model(name).train(train)
         network.load_state_dict(safetensors.torch.load_file(hub.resolve(source)))
         copy_head(weights, {"classifier": getattr(network, "fc", None) or network.classifier})
-        logits = network(torch.tensor(x).permute(0, 3, 1, 2).contiguous())
-        return weights, x, labels, theirs(network, logits, labels)
+        images = torch.tensor(x).permute(0, 3, 1, 2).contiguous()
+        twin = copy.deepcopy(network).double()
+        single = theirs(network, network(images), labels)
+        double = theirs(twin, twin(images.double()), labels)
+        print(
+            "PyTorch's float32 gradient against its float64:", relative_error(single[1], double[1])
+        )
+        return weights, x, labels, single, double
 
     return reference
 
@@ -145,6 +157,13 @@ def image_reference(tmp_path_factory):
 def test_image_model(image_reference, monkeypatch, name, train, kind):
     # Low enough that these small images take every form of the backward pass.
     monkeypatch.setattr(convolution, "WINOGRAD_FROM", 2**22)
-    weights, x, labels, expected = image_reference(name, train)
-    model = IMAGE_MODELS[name][0](1000, None, convolution=kind, precision="float32")
-    assert_parity(ours(model, weights, x, labels, KEY if train else None), expected)
+    weights, x, labels, single, double = image_reference(name, train)
+    build = functools.partial(IMAGE_MODELS[name][0], 1000, None, convolution=kind)
+    key = KEY if train else None
+    logits, _ = jax.jit(build(precision="float32").apply)(weights, x, labels >= 0, key)
+    assert relative_error(logits, single[0]) < TOLERANCE
+
+    monkeypatch.setattr(vision, "compute_dtype", lambda precision: np.dtype("float64"))
+    with jax.enable_x64():
+        weights, x = jax.tree.map(lambda leaf: np.asarray(leaf, np.float64), (weights, x))
+        assert_parity(ours(build(), weights, x, labels, key), double)
