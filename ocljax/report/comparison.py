@@ -1,0 +1,146 @@
+"""A sweep's runs, in groups whose scores can be compared."""
+
+import json
+import statistics
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from ocljax.experiment.leaderboard import Spread, Standing, leaderboard
+from ocljax.experiment.result import Result, Sweep
+from ocljax.report.scale import Scale
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """Settings that were scored on the same stream, by one protocol and one metric, best first."""
+
+    standings: list[Standing]
+    select_on: float | None
+
+    @cached_property
+    def runs(self) -> list[Result]:
+        return [run for standing in self.standings for run in standing.runs]
+
+    @property
+    def protocol(self) -> str:
+        return self.runs[0].config["protocol"]["name"]
+
+    @property
+    def scale(self) -> Scale:
+        return Scale(self.runs[0].metric)
+
+    @property
+    def ranked_by(self) -> str:
+        return "online_first" if self.select_on else "avg_online"
+
+    @cached_property
+    def ranked(self) -> list[Standing]:
+        """Those that can win: they have a score, and are not oracles."""
+        needed = {self.ranked_by, "avg_online"}
+        return [s for s in self.standings if needed <= s.metrics.keys() and not s.oracle]
+
+    @cached_property
+    def frozen(self) -> Standing | None:
+        """FBO. Of several, one that starts from the same model as the best learner."""
+        frozen = [standing for standing in self.ranked if is_frozen(standing)]
+        best = next((standing for standing in self.ranked if not is_frozen(standing)), None)
+        alike = [standing for standing in frozen if best and same_start(standing, best)]
+        return next(iter(alike + frozen), None)
+
+    @cached_property
+    def oracle(self) -> Standing | None:
+        return next((s for s in self.standings if s.oracle and "avg_online" in s.metrics), None)
+
+
+def comparisons(result: Result | Sweep) -> list[Comparison]:
+    runs, select_on = (
+        (result.runs, result.select_on) if isinstance(result, Sweep) else ([result], None)
+    )
+    groups: dict[str, list[Result]] = {}
+    for run in runs:
+        key = run.config["protocol"]["name"], run.metric, run.config["data"]
+        groups.setdefault(json.dumps(key, sort_keys=True), []).append(run)
+    return [Comparison(leaderboard(group, select_on), select_on) for group in groups.values()]
+
+
+def method_of(standing: Standing) -> str:
+    return standing.runs[0].config["method"]["name"]
+
+
+def is_frozen(standing: Standing) -> bool:
+    return method_of(standing) == "fbo"
+
+
+def complexity_of(standing: Standing) -> float:
+    return (standing.runs[0].complexity or {}).get("value", 1.0)
+
+
+def same_start(one: Standing, other: Standing) -> bool:
+    def start(config: dict[str, Any]) -> list[Any]:
+        return [config["model"], config["initial"], config["protocol"].get("warmup")]
+
+    return start(one.runs[0].config) == start(other.runs[0].config)
+
+
+def over_seeds(standing: Standing, read: Callable[[Result], Any]) -> Spread | None:
+    """None unless every seed has the value."""
+    values = [read(run) for run in standing.runs]
+    if None in values:
+        return None
+    return Spread(statistics.fmean(values), statistics.stdev(values) if len(values) > 1 else None)
+
+
+def joint_spread(one: Spread, other: Spread) -> float | None:
+    """A difference counts once the two bands of one sd no longer touch."""
+    return None if one.sd is None or other.sd is None else one.sd + other.sd
+
+
+def within_spread(one: Spread, other: Spread) -> bool:
+    spread = joint_spread(one, other)
+    return spread is not None and abs(one.mean - other.mean) <= spread
+
+
+def curve_over_seeds(standing: Standing, name: str) -> tuple[np.ndarray, np.ndarray] | None:
+    """The mean and sd, which are NaN where any seed has a null. None if that is everywhere."""
+    curves = [run.curves.get(name, []) for run in standing.runs]
+    if len({len(curve) for curve in curves}) > 1:
+        return None
+    values = np.array(curves, float)
+    mean = values.mean(0)
+    return None if np.isnan(mean).all() else (mean, values.std(0, ddof=min(len(values) - 1, 1)))
+
+
+def pareto_front(standings: Sequence[Standing], other: str, sign: int) -> list[Standing]:
+    """Those that nothing beats on both the online score and `other`, best online first."""
+
+    def merits(standing: Standing) -> tuple[float, float]:
+        return sign * standing.metrics["avg_online"].mean, sign * standing.metrics[other].mean
+
+    front: list[Standing] = []
+    for standing in sorted((s for s in standings if other in s.metrics), key=merits, reverse=True):
+        if not front or merits(standing)[1] > merits(front[-1])[1]:
+            front.append(standing)
+    return front
+
+
+def compromise(comparison: Comparison) -> Standing | None:
+    """The learner whose gain on the regression set most exceeds its online loss to the best."""
+    learners = [s for s in comparison.ranked if not is_frozen(s) and "worst_reg" in s.metrics]
+    if not learners or learners[0] is not comparison.ranked[0]:
+        return None
+    sign, first = comparison.scale.sign, learners[0].metrics["worst_reg"]
+    safer = [
+        standing
+        for standing in learners
+        if sign * (standing.metrics["worst_reg"].mean - first.mean) > 0
+        and not within_spread(standing.metrics["worst_reg"], first)
+    ]
+    chosen = max(
+        [learners[0], *safer],
+        key=lambda s: sign * (s.metrics["avg_online"].mean + s.metrics["worst_reg"].mean),
+    )
+    return None if chosen is learners[0] else chosen

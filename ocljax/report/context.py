@@ -1,0 +1,86 @@
+"""What was run, for the reader who wants to check it or repeat it."""
+
+import json
+from collections.abc import Sequence
+from typing import Any
+
+from ocljax.experiment.result import Result, dotted
+from ocljax.report.comparison import Comparison
+
+_PROTOCOLS = {"pds": "Period by period (OCL-PDS)", "realtime": "In real time"}
+_MOST_CLASSES, _MOST_NOTES, _MOST_OWNERS = 30, 30, 3
+
+
+def heading(comparison: Comparison, others: Sequence[Comparison]) -> str:
+    """The protocol and the data, and whatever tells it from the others of its protocol."""
+    peers = [_data(other) for other in others if other.protocol == comparison.protocol]
+    own = _data(comparison)
+    telling = [
+        f"{key}={_plain(value)}"
+        for key, value in own.items()
+        if key != "data.source" and any(peer.get(key) != value for peer in peers)
+    ]
+    title = f"{_PROTOCOLS[comparison.protocol]}: {own.get('data.path') or own['data.source']}"
+    return ", ".join([title, *telling])
+
+
+def extent(comparison: Comparison) -> str:
+    first, runs = comparison.runs[0], len(comparison.runs)
+    parts = [f"{first.counts['rows']:,} rows"]
+    if comparison.protocol == "pds" and comparison.ranked:
+        parts.append(f"{comparison.ranked[0].runs[0].counts['batches']:,} periods")
+    if runs > 1:
+        settings = len(comparison.standings)
+        parts.append(f"{runs:,} runs of {settings:,} setting{'s' * (settings > 1)}")
+    return " · ".join(parts)
+
+
+def notes(comparison: Comparison) -> list[str]:
+    """Each note once, after the name of its setting unless every setting has it."""
+    owners: dict[str, list[str]] = {}
+    sound = [standing for standing in comparison.standings if not standing.diverged]
+    for standing in sound or comparison.standings[:1]:
+        for note in dict.fromkeys(note for run in standing.runs for note in run.notes):
+            owners.setdefault(note, []).append(standing.label)
+    said = [
+        note if len(labels) >= len(sound) else f"{', '.join(_cut(labels, _MOST_OWNERS))}: {note}"
+        for note, labels in owners.items()
+    ]
+    return _cut(said, _MOST_NOTES)
+
+
+def facts(comparison: Comparison) -> dict[str, str]:
+    first = comparison.runs[0]
+    versions = first.environment.get("versions", {})
+    found = {
+        "classes": ", ".join(_cut(first.data.get("classes") or [], _MOST_CLASSES)),
+        "data fingerprint": first.data.get("fingerprint", ""),
+        "devices": ", ".join(first.environment.get("devices", [])),
+        "versions": ", ".join(f"{name} {version}" for name, version in versions.items()),
+    }
+    return {name: text for name, text in found.items() if text} | _common_settings(comparison.runs)
+
+
+def _common_settings(runs: Sequence[Result]) -> dict[str, str]:
+    first, *rest = (dotted(run.config) for run in runs)
+    sections: dict[str, list[str]] = {}
+    for key, value in first.items():
+        section, _, setting = key.partition(".")
+        same = all(key in other and other[key] == value for other in rest)
+        if same and value is not None and section != "compute":
+            sections.setdefault(section, []).append(f"{setting}=" * bool(setting) + _plain(value))
+    return {section: ", ".join(settings) for section, settings in sections.items()}
+
+
+def _data(comparison: Comparison) -> dict[str, Any]:
+    first = comparison.runs[0]
+    return dotted(first.config["data"], "data.") | {"metric": first.metric}
+
+
+def _plain(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+
+def _cut(items: Sequence[Any], most: int) -> list[str]:
+    more = [f"and {len(items) - most:,} more"] if len(items) > most else []
+    return [*map(str, items[:most]), *more]

@@ -1,0 +1,259 @@
+"""What a comparison shows, in plain sentences."""
+
+import numpy as np
+
+from ocljax.experiment.leaderboard import Spread, Standing
+from ocljax.report.comparison import (
+    Comparison,
+    complexity_of,
+    compromise,
+    curve_over_seeds,
+    is_frozen,
+    joint_spread,
+    method_of,
+    over_seeds,
+    same_start,
+    within_spread,
+)
+from ocljax.report.scale import Scale, duration
+
+
+def findings(comparison: Comparison) -> list[str]:
+    """A short paragraph for each question that the runs can answer."""
+    if not comparison.ranked:
+        paragraphs = [_diverged(comparison), _nothing_ranked(comparison), _oracle(comparison)]
+    else:
+        paragraphs = [
+            _decay(comparison),
+            _sentences(_best(comparison), _lead(comparison), _gain(comparison)),
+            _forgetting(comparison),
+            _compute(comparison),
+            _sentences(_blind(comparison), _oracle(comparison)),
+            _diverged(comparison),
+        ]
+    return [paragraph for paragraph in paragraphs if paragraph]
+
+
+def _sentences(*sentences: str) -> str:
+    return " ".join(filter(None, sentences))
+
+
+def _difference(scale: Scale, one: Spread, other: Spread) -> str:
+    """To be followed by the other's name."""
+    gain = scale.sign * (one.mean - other.mean)
+    if not gain:
+        return "the same as"
+    return f"{scale.gap(gain, one.mean)} {'better' if gain > 0 else 'worse'} than"
+
+
+def _decay(comparison: Comparison) -> str:
+    frozen, scale = comparison.frozen, comparison.scale
+    if frozen is None:
+        if comparison.protocol != "pds" or any(map(is_frozen, comparison.standings)):
+            return ""
+        return (
+            "There is no frozen model here, so these results do not say what never updating "
+            "costs. Sweep with fbo among the methods to find out."
+        )
+    curve = curve_over_seeds(frozen, "online")
+    if comparison.protocol != "pds" or curve is None:
+        return ""
+    scores, periods = curve[0], frozen.runs[0].curves["period"]
+    first, *later = np.flatnonzero(~np.isnan(scores))
+    if not later:
+        return ""
+    worst = int(np.nanargmin(scale.sign * scores))
+    start = f"{scale.score(scores[first])} in period {periods[first]}"
+    average = f"It averages {scale.score(frozen.metrics['avg_online'].mean)}."
+    if worst == first:
+        return (
+            f"The frozen model ({frozen.label}) does not decay: its {scale.name} is never worse "
+            f"than the {start}. {average}"
+        )
+    return (
+        f"Never updated, the model ({frozen.label}) gets worse by as much as "
+        f"{scale.gap(scores[first] - scores[worst], scores[first])}: its {scale.name} goes from "
+        f"{start} to {scale.score(scores[worst])} in period {periods[worst]}. {average}"
+    )
+
+
+def _best(comparison: Comparison) -> str:
+    best, scale = comparison.ranked[0], comparison.scale
+    name = f"The frozen model ({best.label})" if is_frozen(best) else best.label
+    score = scale.score(best.metrics["avg_online"].mean)
+    if len(comparison.ranked) == 1:
+        return f"{name} has an average online {scale.name} of {score}."
+    if not comparison.select_on:
+        return f"{name} ranks first, with an average online {scale.name} of {score}."
+    rest = best.metrics.get("online_rest")
+    return (
+        f"{name} ranks first on the first {comparison.select_on:.0%} of the stream. Its online "
+        f"{scale.name} is {scale.score(best.metrics['online_first'].mean)} there"
+        + (f" and {scale.score(rest.mean)} on the rest." if rest else ".")
+    )
+
+
+def _lead(comparison: Comparison) -> str:
+    """With `select_on`, the lead is judged on the part of the stream that did not choose."""
+    key, scale = "online_rest" if comparison.select_on else "avg_online", comparison.scale
+    best, *others = comparison.ranked
+    others = [standing for standing in others if key in standing.metrics]
+    if not others or key not in best.metrics:
+        return ""
+    others.sort(key=lambda standing: -scale.sign * standing.metrics[key].mean)
+    opening = "On the rest it is" if comparison.select_on else "That is"
+    said = f"{opening} {_verdict(scale, key, best, others[0])}."
+    # After tuning, the runner-up is often the same method, and the next method is the question.
+    rival = next((s for s in others if method_of(s) != method_of(best)), others[0])
+    if rival is not others[0] and not is_frozen(rival):
+        said += f" Beside the next method, it is {_verdict(scale, key, best, rival)}."
+    return said
+
+
+def _verdict(scale: Scale, key: str, best: Standing, rival: Standing) -> str:
+    ours, theirs = best.metrics[key], rival.metrics[key]
+    said = f"{_difference(scale, ours, theirs)} {rival.label}"
+    gain, spread = scale.sign * (ours.mean - theirs.mean), joint_spread(ours, theirs)
+    if spread is None:
+        return f"{said}, but one seed cannot tell a real difference from chance"
+    noise = f"the spread over seeds ({scale.gap(spread, ours.mean)})"
+    if abs(gain) <= spread:
+        return f"{said}, which is within {noise}: these runs do not tell the two apart"
+    if gain < 0:
+        return f"{said}, which is more than {noise}: the early choice does not hold up"
+    return f"{said}, and this lead exceeds {noise}"
+
+
+def _gain(comparison: Comparison) -> str:
+    best, frozen = comparison.ranked[0], comparison.frozen
+    if frozen is None or is_frozen(best) or not same_start(best, frozen):
+        return ""
+    if frozen is comparison.ranked[1] and not comparison.select_on:
+        return ""
+    ours, theirs = best.metrics["avg_online"], frozen.metrics["avg_online"]
+    doubt = ", which is within the spread" * within_spread(ours, theirs)
+    difference = _difference(comparison.scale, ours, theirs)
+    return f"Over the whole stream it scores {difference} the frozen model{doubt}."
+
+
+def _forgetting(comparison: Comparison) -> str:
+    best, scale = comparison.ranked[0], comparison.scale
+    if is_frozen(best):
+        return ""
+    if "final_reg" in best.metrics:
+        score = scale.score(best.metrics["final_reg"].mean)
+        return f"On the regression set, {best.label} ends at {score}."
+    curve = curve_over_seeds(best, "reg")
+    if "worst_reg" not in best.metrics or curve is None:
+        expected = comparison.protocol == "pds"
+        return "There is no regression-set score, so forgetting is not measured." * expected
+    # Period 1 scores f_0, so the curve starts before anything could be forgotten.
+    start, worst = curve[0][0], best.metrics["worst_reg"].mean
+    if np.isnan(start):
+        said = f"On the regression set, {best.label} scores {scale.score(worst)} at its worst."
+    elif np.isclose(start, worst, rtol=1e-6, atol=0):
+        said = (
+            f"{best.label} does not forget: on the regression set it is never worse than the "
+            f"{scale.score(start)} it starts with."
+        )
+    else:
+        said = (
+            f"{best.label} forgets as much as {scale.gap(start - worst, start)}: on the regression "
+            f"set it goes from {scale.score(start)} to {scale.score(worst)} at its worst."
+        )
+    if safer := compromise(comparison):
+        online = scale.score(safer.metrics["avg_online"].mean)
+        said += (
+            f" If that set matters, consider {safer.label}: it scores "
+            f"{scale.score(safer.metrics['worst_reg'].mean)} there at its worst, and {online} "
+            "online."
+        )
+    return said
+
+
+def _compute(comparison: Comparison) -> str:
+    best = comparison.ranked[0]
+    if is_frozen(best):
+        return ""
+    if comparison.protocol == "pds":
+        chosen = [standing for standing in (best, compromise(comparison)) if standing]
+        shared = any(run.seconds.get("shared_by", 1) > 1 for s in chosen for run in s.runs)
+        caveat = "Times are a share of programs that trained several runs at once." * shared
+        return _sentences(*map(_training, chosen), caveat)
+    learners = [standing for standing in comparison.ranked if not is_frozen(standing)]
+    slowest = max(learners, key=complexity_of)
+    if complexity_of(slowest) == complexity_of(best):
+        return f"{_pace(best)}."
+    score = comparison.scale.score(slowest.metrics["avg_online"].mean)
+    return f"{_pace(best)}. {_pace(slowest)}, and scores {score}."
+
+
+def _count(standing: Standing, name: str) -> str:
+    spread = over_seeds(standing, lambda run: run.counts[name])
+    return f"{spread.mean if spread else 0:,.0f}"
+
+
+def _training(standing: Standing) -> str:
+    seconds = duration(standing.metrics["avg_time"].mean)
+    return (
+        f"{standing.label} trains for {seconds} s a period, "
+        f"in {_count(standing, 'updates')} updates over the stream."
+    )
+
+
+def _pace(standing: Standing) -> str:
+    exact = (standing.runs[0].complexity or {}).get("exact", "1")
+    return (
+        f"At complexity {exact}, {standing.label} trains on {_count(standing, 'trained_batches')} "
+        f"of {_count(standing, 'batches')} batches"
+    )
+
+
+def _blind(comparison: Comparison) -> str:
+    best = comparison.ranked[0]
+    # A constant guess has no Pearson r, so a regression is compared by MAE.
+    by_mae = "blind_mae" in best.runs[0].baselines
+    scale, suffix = (Scale("mae"), "_mae") if by_mae else (comparison.scale, "")
+    ours = best.metrics.get("avg_online" + suffix)
+    blind = over_seeds(best, lambda run: run.baselines.get("blind" + suffix))
+    if ours is None or blind is None:
+        return ""
+    scores = f"{scale.name} is {scale.score(blind.mean)}"
+    if scale.sign * (ours.mean - blind.mean) <= 0:
+        return (
+            f"{best.label} does not beat the blind baseline, which guesses from recent labels and "
+            f"never looks at the input: the baseline's {scores}, against {scale.score(ours.mean)}."
+        )
+    doubt = ", which is within the spread over seeds" * within_spread(ours, blind)
+    return (
+        f"The blind baseline guesses from recent labels and never looks at the input. Its "
+        f"{scores}, against {scale.score(ours.mean)} for {best.label}{doubt}."
+    )
+
+
+def _oracle(comparison: Comparison) -> str:
+    if (oracle := comparison.oracle) is None:
+        return ""
+    score = comparison.scale.score(oracle.metrics["avg_online"].mean)
+    return (
+        f"The oracle ({oracle.label}) has an average online {comparison.scale.name} of {score}. "
+        "It trains on labels that no learner could have had yet, so it is not ranked."
+    )
+
+
+def _nothing_ranked(comparison: Comparison) -> str:
+    if all(standing.diverged or standing.oracle for standing in comparison.standings):
+        return ""
+    return f"The online {comparison.scale.name} is undefined, so nothing is ranked. See the notes."
+
+
+def _diverged(comparison: Comparison) -> str:
+    count, total = sum(s.diverged for s in comparison.standings), len(comparison.runs)
+    if not count:
+        return ""
+    if total == 1:
+        return "The run diverged, so it has no scores. The notes say what to change."
+    return (
+        f"{count:,} of {total:,} runs diverged. A setting with a diverged seed has no scores and "
+        "is not ranked. Lower the learning rate, or set optimizer.clip."
+    )

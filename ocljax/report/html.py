@@ -1,0 +1,95 @@
+"""A run or a sweep as one self-contained page."""
+
+import base64
+import hashlib
+import os
+from collections import Counter
+from collections.abc import Sequence
+from importlib import resources
+from typing import Any
+
+import jinja2
+
+from ocljax.experiment.files import AnyPath, as_path, write_whole
+from ocljax.experiment.result import Result, Sweep, load_result
+from ocljax.report import context
+from ocljax.report.canvas import styled
+from ocljax.report.cast import cast
+from ocljax.report.comparison import Comparison, comparisons
+from ocljax.report.curves import curve_charts
+from ocljax.report.findings import findings
+from ocljax.report.heat_map import heat_maps
+from ocljax.report.published import published_table
+from ocljax.report.table import results_table
+from ocljax.report.tradeoffs import tradeoff_charts
+
+
+def write_report(location: str | os.PathLike[str], result: Result | Sweep | None = None) -> AnyPath:
+    """Write `report.html` and `figures/` in an output folder, and give the page's path.
+
+    Args:
+        location: The folder, or its `result.json`. Results in its `realtime` subfolder, where the
+            demo puts them, are shown too.
+        result: The folder's result, if it is at hand.
+    """
+    folder = as_path(location)
+    if folder.suffix == ".json" and folder.exists() and not folder.is_dir():
+        folder = folder.parent
+    compared = comparisons(result or load_result(location))
+    if (folder / "realtime" / "result.json").exists():
+        compared += comparisons(load_result(folder / "realtime"))
+    sections, seen = [], Counter[str]()
+    for comparison in compared:
+        seen[comparison.protocol] += 1
+        count = seen[comparison.protocol]
+        stem = comparison.protocol + f"-{count}" * (count > 1)
+        sections.append(_section(comparison, compared, stem, folder / "figures"))
+    write_whole(folder / "report.html", _page(sections).encode(errors="replace"))
+    return folder / "report.html"
+
+
+def _section(
+    comparison: Comparison, everything: Sequence[Comparison], stem: str, figures: AnyPath
+) -> dict[str, Any]:
+    roles, charts = cast(comparison), []
+    with styled():
+        for chart in (
+            *curve_charts(comparison, roles),
+            *tradeoff_charts(comparison, roles),
+            *heat_maps(comparison),
+        ):
+            svg = chart.render("svg")
+            write_whole(figures / f"{stem}-{chart.name}.svg", svg)
+            write_whole(figures / f"{stem}-{chart.name}.png", chart.render("png"))
+            charts.append({"title": chart.title, "caption": chart.caption, "svg": _base64(svg)})
+    named = {id(role.standing) for role in roles}
+    return {
+        "id": stem,
+        "heading": context.heading(comparison, everything),
+        "extent": context.extent(comparison),
+        "findings": findings(comparison),
+        "charts": charts,
+        "unnamed": sum(id(standing) not in named for standing in comparison.ranked),
+        "table": results_table(comparison),
+        "published": published_table(comparison),
+        "notes": context.notes(comparison),
+        "facts": context.facts(comparison),
+    }
+
+
+def _page(sections: list[dict[str, Any]]) -> str:
+    template, style, script = (
+        resources.files("ocljax.report").joinpath("page", name).read_text("utf-8")
+        for name in ("report.html.jinja", "report.css", "sort.js")
+    )
+    environment = jinja2.Environment(
+        autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
+    )
+    script_hash = _base64(hashlib.sha256(script.encode()).digest())
+    return environment.from_string(template).render(
+        sections=sections, style=style, script=script, script_hash=script_hash
+    )
+
+
+def _base64(data: bytes) -> str:
+    return base64.b64encode(data).decode()

@@ -1,0 +1,66 @@
+"""How a metric's values are written, and which way is better."""
+
+import math
+from dataclasses import dataclass
+
+from ocljax.protocols.metrics import LOWER_IS_BETTER
+
+_NAMES = {"pearson": "Pearson r", "mae": "MAE", "rmse": "RMSE", "macro_f1": "macro-F1"}
+
+
+@dataclass(frozen=True)
+class Scale:
+    """A classification score is a percentage, and a difference of two is in points.
+
+    >>> Scale("accuracy").score(0.7612), Scale("accuracy").gap(-0.013), Scale("mae").score(51.237)
+    ('76.1%', '1.3 points', '51.24')
+    """
+
+    metric: str
+
+    @property
+    def name(self) -> str:
+        return _NAMES.get(self.metric, self.metric.replace("_", " "))
+
+    @property
+    def title(self) -> str:
+        return self.name + " (%)" * self.is_share
+
+    @property
+    def is_share(self) -> bool:
+        return self.metric not in ("pearson", *LOWER_IS_BETTER)
+
+    @property
+    def factor(self) -> int:
+        return 100 if self.is_share else 1
+
+    @property
+    def sign(self) -> int:
+        """A score times this is higher when it is better."""
+        return -1 if self.metric in LOWER_IS_BETTER else 1
+
+    def number(self, value: float, like: float | None = None) -> str:
+        """An error is in the target's units, so its decimals depend on its size, or `like`'s."""
+        if self.metric not in LOWER_IS_BETTER:
+            return f"{100 * value:.1f}" if self.is_share else f"{value:.3f}"
+        size = abs(like or value) or 1
+        return f"{value:,.{max(3 - math.floor(math.log10(size)), 0)}f}"
+
+    def score(self, value: float) -> str:
+        return self.number(value) + "%" * self.is_share
+
+    def gap(self, difference: float, like: float | None = None) -> str:
+        text = self.number(abs(difference), like)
+        if difference and not text.strip("0."):
+            text = f"less than {text[:-1]}1"
+        return text + " points" * self.is_share
+
+
+def duration(seconds: float) -> str:
+    """Few decimals, as timings are noisy, and never an exponent.
+
+    >>> duration(0.020275), duration(95.61), duration(1458.19)
+    ('0.0203', '95.6', '1,458')
+    """
+    digits = 2 - math.floor(math.log10(seconds or 100))
+    return f"{seconds:,.{max(digits, 0)}f}"
