@@ -1,0 +1,225 @@
+"""What every method must hold to. Each check takes a `Bench` and raises an `AssertionError`."""
+
+import dataclasses
+import itertools
+import math
+from collections.abc import Callable
+from fractions import Fraction
+from typing import Any
+
+import jax
+import numpy as np
+import optax
+
+from ocljax.core.errors import InputError
+from ocljax.core.method import Method
+from ocljax.core.rows import PyTree
+from ocljax.core.stream import Parts, Stream
+from ocljax.testing.bench import COMPLEXITY, LABEL_DELAY, WINDOW, Bench, Trace
+from ocljax.testing.probe import BATCH_SIZE, FEATURES, probe_stream
+
+
+def _same(a: PyTree, b: PyTree, tolerance: float = 0) -> bool:
+    a, b = (jax.tree.leaves(optax.tree.unwrap_random_key_data(tree)) for tree in (a, b))
+    return all(np.allclose(x, y, tolerance, tolerance) for x, y in zip(a, b, strict=True))
+
+
+def _same_outcome(a: Trace, b: Trace, tolerance: float = 0) -> bool:
+    return _same((a.predicted, a.served), (b.predicted, b.served), tolerance)
+
+
+def _require(holds: Any, failure: str) -> None:
+    if not holds:
+        raise AssertionError(failure)
+
+
+def _with_rows(stream: Stream, **arrays: np.ndarray) -> Stream:
+    return dataclasses.replace(stream, store=dataclasses.replace(stream.store, **arrays))
+
+
+def _altered(stream: Stream, labels: np.ndarray, inputs: np.ndarray) -> Stream:
+    x, y = stream.store.x.copy(), stream.store.y.copy()
+    x[inputs, :FEATURES] *= -2
+    y[labels] = (
+        y[labels] + 3 if stream.task.is_regression else (y[labels] + 1) % stream.task.outputs
+    )
+    return _with_rows(stream, x=x, y=y)
+
+
+def _parts(parts: Parts) -> list[np.ndarray]:
+    return np.split(parts.ids, parts.offsets[1:])[:-1]
+
+
+def no_peeking(bench: Bench) -> None:
+    """Labels that are not revealed yet, and later rows, change no earlier prediction."""
+    trace, stream = bench.trace, bench.stream
+    feedback, periods = trace.state.feedback, _parts(stream.train)
+    shown = [
+        feedback.ids[: feedback.revealed_offsets[-1]],
+        periods[0],
+        _parts(stream.regression)[0],
+    ]
+    hidden = np.setdiff1d(np.arange(len(stream.store.y)), np.concatenate(shown))
+    blinded = bench.run(_altered(stream, hidden, hidden[:0]))
+    _require(_same_outcome(trace, blinded), "A label that was never revealed changed the model.")
+
+    if bench.protocol == "pds":
+        labelled, predicted = len(periods[1]), len(periods[1]) + len(periods[2])
+    else:
+        labelled, predicted = 6 * BATCH_SIZE, (7 + LABEL_DELAY) * BATCH_SIZE
+    other = bench.run(_altered(stream, trace.scored[labelled:], trace.scored[predicted:]))
+    _require(
+        _same(trace.predicted[:predicted], other.predicted[:predicted]),
+        "A later row changed an earlier prediction.",
+    )
+
+
+def looking_changes_nothing(bench: Bench) -> None:
+    """Scoring more often changes nothing, and only an update's one real step leaves a mark."""
+    _require(
+        _same(bench.trace.state.learning, bench.run(stepwise=True).state.learning),
+        "Stopping to score after every step changed the final state.",
+    )
+    for event in bench.trace.updates:
+        passes = event.after.weights.stats["passes"] - event.before.weights.stats["passes"]
+        _require(passes == 1, f"An update kept the statistics of {passes:.0f} passes, not of one.")
+        before, after = (optax.tree.get(s.opt_state, "count") for s in (event.before, event.after))
+        _require(after in (1, before + 1), f"An update kept {after - before} optimiser steps.")
+    passes = bench.trace.state.learning.train.weights.stats["passes"]
+    _require(passes == len(bench.trace.updates), "Something besides updates moved the statistics.")
+
+
+def padding_is_invisible(bench: Bench) -> None:
+    """What a row of padding holds reaches nothing, and each real row is scored once."""
+    trace, soiled = bench.trace, bench.run(garbage=37.0)
+    _require(
+        _same_outcome(trace, soiled) and _same(trace.state.learning, soiled.state.learning),
+        "Padding reached a loss or a statistic. Weigh rows by batch.mask, as batch.mean does.",
+    )
+    stream_rows = np.concatenate(_parts(bench.stream.train)[1:])
+    _require(np.array_equal(trace.scored, stream_rows), "A row was not scored exactly once.")
+    if bench.protocol == "realtime" and trace.updates:
+        (incoming,) = (n for n, draw in bench.method.draws.items() if draw == bench.method.epoch)
+        trained = {row for event in trace.updates for row in event.ids(incoming)}
+        _require(set(trace.state.memory.ids) <= trained, "The memory holds an untrained row.")
+
+
+def budget_is_kept(bench: Bench) -> None:
+    """The number of updates is exactly what the method's epochs, or steps, call for."""
+    trace, method = bench.run(alpha=1.0), bench.method
+    sizes = [len(ids) for ids in _parts(bench.stream.train)]
+    expected = 0
+    if bench.protocol == "realtime":
+        labelled_batches = math.ceil(sum(sizes[1:]) / BATCH_SIZE) - LABEL_DELAY
+        expected = math.floor(math.ceil(labelled_batches / Fraction(COMPLEXITY)) * method.steps)
+    for t in range(1, len(sizes)) if bench.protocol == "pds" and method.steps else ():
+        pools = {
+            "new": sizes[t],
+            "unlabelled": 0,
+            "recent": sum(sizes[max(t - WINDOW, 0) : t]),
+            "regression": len(_parts(bench.stream.regression)[0]),
+        }
+        rows = sum(pools["new" if method.epoch.balanced else part] for part in method.epoch.parts)
+        expected += int(method.epochs) * math.ceil(rows / BATCH_SIZE)
+    made, counted = len(trace.updates), trace.state.learning.updates
+    _require(made == counted == expected, f"{made} updates ({counted} counted), not {expected}.")
+
+
+def empty_is_fine(bench: Bench) -> None:
+    """No labels, no regression set, one class or a constant input: the weights stay finite."""
+    stream, store = bench.stream, bench.stream.store
+    no_regression_set = Parts(stream.regression.ids, 0 * stream.regression.offsets)
+    without_period_1 = ~np.isin(np.arange(len(store.y)), _parts(stream.train)[1])
+    cases = {
+        "no labels revealed": bench.run(alpha=0.0),
+        "no unlabelled rows": bench.run(alpha=1.0),
+        "a period without targets": bench.run(_with_rows(stream, known=without_period_1)),
+        "no regression set": bench.run(dataclasses.replace(stream, regression=no_regression_set)),
+        "a constant target": bench.run(_with_rows(stream, y=0 * store.y)),
+        "constant inputs": bench.run(_with_rows(stream, x=0 * store.x)),
+        "a class that appears late": bench.trace,
+    }
+    for case, trace in cases.items():
+        finite = all(np.isfinite(x).all() for x in jax.tree.leaves((trace.served, trace.predicted)))
+        _require(finite and trace.state.learning.diverged_at < 0, f"The run diverged with {case}.")
+
+
+def compiles_once(bench: Bench) -> None:
+    """Periods of different sizes share a program, and a longer stream is traced no more often."""
+    before = bench.traces
+    bench.run(seed=1, alpha=0.5)
+    _require(before >= 1 and bench.traces == before, "A second run was traced again.")
+
+    def traces_on(stream: Stream) -> int:
+        calls = []
+
+        def update(*arguments: Any) -> Any:
+            calls.append(None)
+            return bench.method.update(*arguments)
+
+        protocol = bench.build(dataclasses.replace(bench.method, update=update))
+
+        def whole_run(stream: Stream) -> PyTree:
+            state = protocol.init(jax.random.key(0), stream, bench.weights)
+            length = protocol.length(stream)
+            return jax.lax.scan(lambda s, _: protocol.step(s, stream), state, length=length)
+
+        jax.eval_shape(whole_run, stream)
+        return len(calls)
+
+    short, long = traces_on(bench.stream), traces_on(probe_stream(bench.task, repeats=5))
+    _require(short == long, f"update was traced {short} times, but {long} on a longer stream.")
+
+
+def seed_decides(bench: Bench) -> None:
+    """The same seed gives the same bits, and another seed reveals other rows."""
+    _require(_same(bench.trace.state, bench.run().state), "The same seed gave another result.")
+    other = bench.run(seed=1)
+    _require(
+        not _same(bench.trace.state.feedback, other.state.feedback),
+        "Another seed revealed the same rows.",
+    )
+
+
+GUARANTEES: dict[str, Callable[[Bench], None]] = {
+    check.__name__: check
+    for check in (
+        no_peeking,
+        looking_changes_nothing,
+        padding_is_invisible,
+        budget_is_kept,
+        empty_is_fine,
+        compiles_once,
+        seed_decides,
+    )
+}
+
+
+def check_method(factory: Callable[..., Method], /, **settings: Any) -> list[Bench]:
+    """Hold `factory(**settings)` to every guarantee, under each protocol and task it accepts."""
+    benches, refusals = [], []
+    setups: Any = itertools.product(("pds", "realtime"), ("classification", "regression"))
+    for protocol, task in setups:
+        try:
+            benches.append(Bench(factory, protocol, task, **settings))
+        except InputError as refusal:
+            refusals.append(refusal)
+    if not benches:
+        raise refusals[0]
+    for bench in benches:
+        for name, check in GUARANTEES.items():
+            try:
+                check(bench)
+            except AssertionError as failure:
+                where = f"{name}, under {bench.protocol} on a {bench.task}"
+                raise AssertionError(f"{where}: {failure}") from None
+    return benches
+
+
+def check_strength(bench: Bench, setting: str, base: Bench) -> None:
+    """At 0, `setting` gives the base method. At the bench's own value, it does not."""
+    _require(
+        _same_outcome(bench.run(settings={setting: 0.0}), base.trace, 1e-5),
+        f"With {setting}=0, the method differs from its base.",
+    )
+    _require(not _same_outcome(bench.trace, base.trace, 1e-5), f"{setting} changes nothing.")

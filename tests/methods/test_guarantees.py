@@ -1,0 +1,227 @@
+"""Every registered method, under every protocol and task that it accepts."""
+
+import copy
+import functools
+import math
+from fractions import Fraction
+
+import jax
+import numpy as np
+import pytest
+from numpy_rules import RULES, Net, flatten, rows_of
+
+import ocljax
+from ocljax.experiment.method_registry import METHODS, method_entry
+from ocljax.experiment.plan import refusal
+from ocljax.testing import GUARANTEES, Bench, check_strength
+
+# Short enough for everything to happen within the probe's dozen batches.
+SMALL = {
+    "epochs": 1,
+    "epochs_v": 2,
+    "epochs_r": 1,
+    "kr_size": 2,
+    "warmup": 0.2,
+    "teacher_every": 3,
+    "score_every": 2,
+    "anchor_every": 4,
+    "intervals": 3,
+    "memory_batches": 2,
+}
+OTHER = dict.fromkeys(SMALL, 3) | {
+    "warmup": 0.6,
+    "teacher_every": 2,
+    "intervals": 2,
+    "memory_batches": 1,
+    "lbd": 0.5,
+    "alpha": 3.0,
+    "temperature": 0.5,
+    "fisher_rate": 0.2,
+    "fisher_every": 3,
+    "fisher_power": 1.0,
+    "normalize": False,
+    "steps": Fraction(3, 2),
+    "threshold": 0.5,
+}
+# The oracle is no update rule, and has tests of its own. One wrapped method has state.
+NAMES = [*(name for name in METHODS if name != "iid-offline"), "er-fifo-rw-pl", "lwf-pl"]
+
+
+def small_settings(name):
+    return {key: SMALL.get(key, s.default) for key, s in method_entry(name).settings.items()}
+
+
+def protocols_of(name):
+    method = method_entry(name).factory()
+    return [protocol for protocol in ("pds", "realtime") if refusal(method, protocol) is None]
+
+
+def case(*parts):
+    name, protocol = parts[:2]
+    return pytest.param(*parts, marks=pytest.mark.xdist_group(f"{name}-{protocol}"))
+
+
+PAIRS = [(name, protocol) for name in NAMES for protocol in protocols_of(name)]
+CASES = [
+    case(name, protocol, task)
+    for name, protocol in PAIRS
+    for task in ("classification", "regression")
+    if (name, task) != ("er-ace", "regression")
+]
+
+
+@functools.cache
+def bench_for(name, protocol, task):
+    return Bench(method_entry(name).factory, protocol, task, **small_settings(name))
+
+
+@pytest.mark.parametrize("guarantee", GUARANTEES)
+@pytest.mark.parametrize(("name", "protocol", "task"), CASES)
+def test_guarantee(name, protocol, task, guarantee):
+    GUARANTEES[guarantee](bench_for(name, protocol, task))
+
+
+def assert_follows_numpy(name, bench, trace, settings):
+    seen = np.flatnonzero(bench.stream.initial_classes)
+    rule = RULES[name.removesuffix("-pl")](Net(bench.weights), seen, 13, **settings)
+    scores, stored, virtual = np.zeros(10), 0, None
+    for event in trace.events:
+        draws = {draw: rows_of(batch) for draw, batch in event.batches.items()}
+        if event.kind == "begin":
+            rule.begin()
+            virtual = copy.copy(rule.net)
+        elif event.kind == "virtual":
+            virtual.step(draws["new"])
+        elif event.kind == "observe":
+            rule.observe(**draws)
+        elif event.kind == "place":
+            rows, whole = rule.similarities(**draws)
+            slots = event.extra[1] if stored >= 10 else range(stored, 10)
+            assert whole < 0 or (event.extra[1] == -1).all()
+            for slot, score in zip(slots, rows, strict=False):
+                scores[slot] = score if slot >= 0 else scores[slot]
+            stored += len(rows)
+            np.testing.assert_allclose(event.extra[0], scores, atol=1e-3)
+        else:
+            for batch in event.batches.values():
+                guessed = virtual.outputs(batch.x[batch.pseudo, :2]) if batch.pseudo.any() else None
+                if guessed is not None:
+                    labels = guessed[:, 0] if virtual.width == 1 else guessed.argmax(1)
+                    np.testing.assert_allclose(batch.y[batch.pseudo], labels, atol=1e-4)
+            rule.update(event.position, **draws)
+            rule.updates += 1
+            np.testing.assert_allclose(flatten(event.after.params), rule.net.theta, atol=1e-4)
+    np.testing.assert_allclose(flatten(trace.served.params), rule.net.theta, atol=1e-4)
+    np.testing.assert_allclose(trace.served.stats["mean"], rule.net.mean, atol=1e-4)
+    np.testing.assert_allclose(trace.served.stats["var"], rule.net.var, atol=1e-4)
+
+
+@pytest.mark.parametrize(("name", "protocol", "task"), CASES)
+def test_it_is_the_stated_rule(name, protocol, task):
+    bench = bench_for(name, protocol, task)
+    assert bool(bench.trace.updates) == (name != "fbo")
+    assert_follows_numpy(name, bench, bench.trace, small_settings(name))
+
+
+def settings_to_vary():
+    """Each setting once, in real time if it has a meaning there."""
+    for name in NAMES:
+        for key, setting in method_entry(name).settings.items():
+            if name != "lwf-pl":
+                protocols = [p for p in protocols_of(name) if setting.applies_under(p)]
+                yield case(name, protocols[-1], key)
+
+
+@pytest.mark.parametrize(("name", "protocol", "setting"), list(settings_to_vary()))
+def test_every_setting_does_what_it_says(name, protocol, setting):
+    bench = bench_for(name, protocol, "classification")
+    other = bench.run(settings={setting: OTHER[setting]})
+    states = [(t.served, getattr(t.state, "memory", None)) for t in (bench.trace, other)]
+    assert not all(map(np.allclose, *map(jax.tree.leaves, states)))
+    assert_follows_numpy(name, bench, other, small_settings(name) | {setting: OTHER[setting]})
+
+
+STRENGTHS = {
+    "l2reg": ("lbd", "nbo"),
+    "ewc": ("lbd", "nbo"),
+    "lwf": ("alpha", "er"),
+    "rwalk": ("lbd", "er"),
+}
+
+
+@pytest.mark.parametrize(("name", "protocol"), [case(*p) for p in PAIRS if p[0] in STRENGTHS])
+def test_strength_zero_is_the_base_method(name, protocol):
+    setting, base = STRENGTHS[name]
+    bench, base = (bench_for(method, protocol, "classification") for method in (name, base))
+    check_strength(bench, setting, base)
+
+
+@pytest.mark.parametrize(("name", "protocol"), [case(*p) for p in PAIRS if p[1] == "pds"])
+def test_updates_a_period_are_the_published_counts(name, protocol):
+    # Period 0 has 16 rows and the regression set 5. Of 21, 9 and 19 rows, these are revealed:
+    new, recent = (16, 7, 14), (16, 16 + 16, 16 + 7)
+    rows = {
+        "fbo": (0, 0, 0),
+        "er-fifo": np.add(new, recent) + 5,
+        "er-fifo-rw": np.multiply(new, 3),
+        "er-fifo-rw-pl": (63, 27, 57),
+        "lwf-pl": (21, 9, 19),
+    }.get(name, new)
+    made = [event.position for event in bench_for(name, protocol, "classification").trace.updates]
+    assert np.bincount(made, minlength=3).tolist() == [math.ceil(n / 4) for n in rows]
+
+
+@pytest.mark.parametrize(("name", "protocol"), [case(*pair) for pair in PAIRS])
+def test_each_draw_comes_from_its_pool(name, protocol):
+    bench = bench_for(name, protocol, "classification")
+    stream, feedback = bench.stream, bench.trace.state.feedback
+    revealed = np.split(feedback.ids, feedback.revealed_offsets[1:])
+    periods = np.split(stream.train.ids, stream.train.offsets[1:])
+    trained = []
+    for event in bench.trace.updates:
+        t = event.position + (protocol == "pds")
+        pools = {
+            "new": periods[t] if name.endswith("-pl") else revealed[t],
+            "recent": np.concatenate(revealed[max(t - 2, 0) : t]) if protocol == "pds" else trained,
+            "regression": stream.regression.ids[: stream.regression.offsets[1]],
+        }
+        for draw_name, draw in bench.method.draws.items():
+            ids, batch = event.ids(draw_name), event.batches[draw_name]
+            assert set(ids) <= {row for part in draw.parts for row in pools[part]}
+            true = batch.mask & ~batch.pseudo
+            assert (batch.y[true] == stream.store.y[batch.x[true, -1].astype(int)]).all()
+            assert set(batch.x[true, -1]) <= {*np.concatenate(revealed[:-1]), *pools["regression"]}
+            if not getattr(draw, "replace", True):
+                assert len(set(ids)) == len(ids)
+        trained = [*trained, *revealed[t]]
+
+
+def test_the_suite_catches_a_method_that_reads_padding():
+    def careless():
+        def update(learner, state, extra, batches, key):
+            batch = batches["new"]
+
+            def unmasked(outputs):
+                return learner.task.loss(outputs, batch.y).mean()
+
+            state, loss = learner.step(state, batch, key, loss=unmasked)
+            return state, extra, {"loss": loss}
+
+        return ocljax.Method(update=update)
+
+    with pytest.raises(AssertionError, match="Padding reached"):
+        GUARANTEES["padding_is_invisible"](Bench(careless))
+
+
+def test_the_suite_catches_a_virtual_step_that_is_kept():
+    def leaky():
+        def update(learner, state, extra, batches, key):
+            virtual, _ = learner.step(state, batches["new"], key)
+            state = state._replace(opt_state=virtual.opt_state)
+            state, loss = learner.step(state, batches["new"], key)
+            return state, extra, {"loss": loss}
+
+        return ocljax.Method(update=update)
+
+    with pytest.raises(AssertionError, match="2 optimiser steps"):
+        GUARANTEES["looking_changes_nothing"](Bench(leaky))
