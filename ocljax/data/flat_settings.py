@@ -12,7 +12,9 @@ from ocljax.data.dataset import Dataset, Request
 def flat_settings(source: Callable[..., Dataset]) -> Callable[..., Dataset]:
     """Replace each keyword parameter that is a dataclass by that class's fields."""
     request, *parameters = inspect.signature(source).parameters.values()
-    bundles = {p.name: p.annotation for p in parameters if dataclasses.is_dataclass(p.annotation)}
+    bundles: dict[str, Any] = {
+        p.name: p.annotation for p in parameters if dataclasses.is_dataclass(p.annotation)
+    }
     fields = {name: inspect.signature(bundle).parameters for name, bundle in bundles.items()}
 
     @functools.wraps(source)

@@ -19,7 +19,7 @@ def images(
 ) -> Dataset:
     """Your own images: a manifest with a column of paths, or a folder for each class."""
     column, folder = named.image or "image", Path(path).expanduser()
-    roles = Roles(**vars(named) | {"image": column})
+    roles = replace(Roles(**vars(named)), image=column)
     if not folder.is_dir() or (named.image and any(map(is_table_file, folder.iterdir()))):
         return from_frame(request, roles.read(path), roles, cutting, decoding)
     frame = folder_frame(folder, column, roles.target)

@@ -14,7 +14,7 @@ Period: TypeAlias = Unit | Size
 DEFAULT_PERIODS = 20
 
 _NUMPY_UNITS = {"hour": "h", "day": "D", "week": "D", "month": "M", "quarter": "M", "year": "Y"}
-_DIGITS = {"%Y": (1000, 2999), "%Y%m": (1e5, 299912), "%Y%m%d": (1e7, 29991231)}
+_DIGITS = {"%Y": (1e3, 3e3), "%Y%m": (1e5, 3e5), "%Y%m%d": (1e7, 3e7)}
 _DIGITS |= {"%Y%m%d%H%M%S": (1.9e13, 2.2e13)}
 _UNIX = {"s": (1e8, 1e10), "ms": (1e11, 1e13), "us": (1e14, 1e16), "ns": (1e17, 9e18)}
 _SPREADSHEET_DAYS = (20_000, 60_000)

@@ -91,7 +91,7 @@ def _continuity(probe: Probe, dataset: Dataset, ood: dict[str, Any]) -> dict[str
         mixes = [
             np.bincount(k[k >= 0], minlength=kinds.max() + 1) for k in (kinds[now], kinds[then])
         ]
-        divergence = epsilon_kl(*mixes) if all(mix.any() for mix in mixes) else np.nan
+        divergence = epsilon_kl(mixes[0], mixes[1]) if all(mix.any() for mix in mixes) else np.nan
         gaps.append({"step": f"{t} to {t + 1}", **probe.gap(now, then), "divergence": divergence})
     measured = [gap for gap in gaps if np.isfinite(gap["gap"])]
     if ood["verdict"] != "pass" or not measured:

@@ -169,6 +169,7 @@ def test_cloc_counts_its_missing_photos_and_places_its_test_rows(tmp_path, verif
     data = cloc(Request("realtime"), path=str(tmp_path), size=8, verify=verify)
     stream, test = data.split.train[1], data.split.heldout[1]
     assert data.x[stream][:, 0, 0, 0].tolist() == [n for n in range(60) if n != 3]
+    assert not data.x[np.arange(70)][[3, 61]].any()
     np.testing.assert_array_equal(data.y[test], data.x[test][:, 0, 0, 0] % 7)
     np.testing.assert_allclose(data.split.heldout_position, np.delete(np.arange(10) / 10 + 0.05, 1))
     assert (len(data.classes), "2 of 70 images" in data.notes[0]) == (713, True)

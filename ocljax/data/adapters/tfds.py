@@ -82,12 +82,12 @@ def _dataset(
 ) -> Dataset:
     info = source.dataset_info
     supervised = info.supervised_keys or (None, None)
-    given, target = keys.input or supervised[0], keys.target or supervised[1]
+    given, target = str(keys.input or supervised[0]), str(keys.target or supervised[1])
     for setting, key in (("input", given), ("target", target)):
-        if not isinstance(key, str) or key not in info.features:
+        if key not in info.features:
             raise unknown(f"feature for data.{setting}", key, info.features.keys())
     asked = [target, choosing.time, cutting.group, *(cutting.regression_set or ())]
-    wanted = [name for name in dict.fromkeys(asked) if name in info.features]
+    wanted = [name for name in dict.fromkeys(asked) if name and name in info.features]
     values: dict[str, list[Any]] = {name: [] for name in wanted}
     for index in range(len(source)):
         example = source[index]

@@ -5,7 +5,7 @@ import shutil
 import tarfile
 import zipfile
 import zlib
-from pathlib import Path, PurePosixPath
+from pathlib import Path, PurePosixPath, PureWindowsPath
 from typing import IO
 
 from ocljax.core.errors import InputError
@@ -49,7 +49,7 @@ def _untar(archive: Path, folder: Path) -> None:
 def _write(archive: Path, folder: Path, name: str, content: IO[bytes] | None) -> None:
     """No link is ever made, so a name without `..` stays inside the folder."""
     path = PurePosixPath(name.replace("\\", "/"))
-    if content is None or path.is_absolute() or ".." in path.parts or ":" in path.parts[0]:
+    if content is None or path.is_absolute() or ".." in path.parts or PureWindowsPath(name).drive:
         raise InputError(
             f"{archive} holds '{name}', which is a link or lies outside its folder. "
             "It is not the published archive: get it from another place."

@@ -2,7 +2,7 @@
 
 import calendar
 import re
-from datetime import UTC, datetime
+from datetime import UTC, date, datetime
 
 import numpy as np
 import pandas as pd
@@ -105,8 +105,8 @@ def _date_order(frame: Frame, name: str, texts: list[str], index: np.ndarray) ->
 
 def _year_first(text: str, order: DateOrder) -> str:
     if match := _NUMERIC_DATE.fullmatch(text):
-        date = _date(match, order)
-        return "{:04}-{:02}-{:02}{}".format(*date, match[5]) if date else "INVALID"
+        found = _date(match, order)
+        return f"{date(*found)}{match[5]}" if found else "INVALID"
     if match := _QUARTER.fullmatch(text):
         return f"{match[1] or match[4]}-{3 * int(match[2] or match[3]) - 2:02}-01"
     return text

@@ -7,10 +7,12 @@ import math
 import os
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Annotated, Literal, TypeAlias
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 from pydantic import Field
 
 from ocljax.core.errors import InputError
@@ -49,7 +51,7 @@ class Decoding:
 
 @dataclass(frozen=True)
 class Survey:
-    """`rows` has one for each file, though only the `readable` may be asked for."""
+    """`rows` has one for each file, with zeros for those that are not `readable`."""
 
     rows: HostRows
     readable: np.ndarray
@@ -84,7 +86,7 @@ def survey(files: ImageFiles, decoding: Decoding) -> Survey:
     by_content = digests is not None and is_small and verify == "decode"
     shape = files.pixels.model_dump_json()
     return Survey(
-        rows=files if cached is None else cached,
+        rows=replace(files, readable=readable) if cached is None else cached,
         readable=readable,
         fingerprint=fingerprint_of(shape, np.asarray(digests)) if by_content else names,
         notes=_report(files, readable, decoding.skip_unreadable),
@@ -94,7 +96,11 @@ def survey(files: ImageFiles, decoding: Decoding) -> Survey:
 def _names_digest(files: ImageFiles) -> str:
     digest = hashlib.sha256(files.pixels.model_dump_json().encode())
     for names in files.name_batches():
-        digest.update("\0".join(names).encode())
+        # Arrow joins them without making a Python string of each.
+        joined = pc.binary_join(
+            pa.ListArray.from_arrays([0, len(names)], names.cast("string")), "\0"
+        )
+        digest.update(joined[0].as_buffer())
     return digest.hexdigest()
 
 
@@ -116,7 +122,7 @@ def _exist(files: ImageFiles) -> Iterator[np.ndarray]:
     # Path objects would cost more than the system calls do.
     root = f"{files.root}{os.sep}"
     for names in files.name_batches():
-        paths = (name if name.startswith("/") else root + name for name in names)
+        paths = (name if name.startswith("/") else root + name for name in names.to_pylist())
         yield np.fromiter(map(os.path.isfile, paths), bool, len(names))
 
 
