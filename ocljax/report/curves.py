@@ -79,7 +79,7 @@ def _chart(comparison: Comparison, roles: Sequence[Role], name: str, kind: _Kind
     # Under real time a batch's number means another row for each batch size.
     by_row = kind.along == "batch" and len({_batch_size(role.standing) for role in roles}) > 1
     axes = new_axes("row" if by_row else kind.x_title, scale.title)
-    axes.xaxis.set_major_locator(MaxNLocator(6, integer=True, steps=[1, 2, 5, 10]))
+    axes.xaxis.set_major_locator(MaxNLocator(6, integer=True, min_n_ticks=1, steps=[1, 2, 5, 10]))
     entries: list[tuple[Artist, str]] = []
     for role, (mean, sd) in lines:
         x = np.arange(1, len(mean) + 1) * 100 / len(mean)

@@ -158,8 +158,9 @@ def _forgetting(comparison: Comparison) -> str:
         )
     else:
         said = (
-            f"{best.label} forgets as much as {scale.gap(start - worst, start)}: on the regression "
-            f"set it goes from {scale.score(start)} to {scale.score(worst)} at its worst."
+            f"{best.label} forgets: on the regression set its {scale.name} goes from "
+            f"{scale.score(start)} to {scale.score(worst)} at its worst, a loss of "
+            f"{scale.gap(start - worst, worst)}."
         )
     if safer := compromise(comparison):
         online = scale.score(safer.metrics["avg_online"].mean)

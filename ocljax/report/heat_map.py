@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
+from matplotlib.patches import Rectangle
 
 from ocljax.experiment.leaderboard import Standing
 from ocljax.experiment.result import dotted
@@ -54,7 +55,7 @@ def _in_order(text: str) -> tuple[int, Any]:
 
 def _tick(text: str) -> str:
     value = json.loads(text)
-    shown = f"{value:.4g}" if isinstance(value, float) else printable(text.strip('"'))
+    shown = f"{value:.4g}" if isinstance(value, float) else printable(str(value))
     return shown if len(shown) <= _LONGEST_TICK else "…" + shown[1 - _LONGEST_TICK :]
 
 
@@ -94,7 +95,6 @@ def _chart(
     bar = axes.inset_axes((1.03, 0, 0.035, 1))
     figure.colorbar(mesh, bar, label=f"online {scale.title}")
 
-    best = np.unravel_index(np.nanargmax(scale.sign * scores), scores.shape)
     longest = max(len(scale.number(score)) for score in scores[~np.isnan(scores)])
     legible = 0.8 * _CHARACTER * longest < cell_width and height / len(rows) > 0.15
     for cell, (row, column) in places.items():
@@ -108,8 +108,8 @@ def _chart(
             axes.text(
                 column + 0.5, row + 0.5, text, color=colour, size=7.5, ha="center", va="center"
             )
-    top, side = best
-    axes.plot(side + np.array([0, 1, 1, 0, 0]), top + np.array([0, 0, 1, 1, 0]), color="#d55e00")
+    top, side = divmod(int(np.nanargmax(scale.sign * scores)), len(columns))
+    axes.add_patch(Rectangle((side, top), 1, 1, fill=False, ec="#d55e00", lw=2, clip_on=False))
     part = f" on the first {comparison.select_on:.0%} of the stream" if comparison.select_on else ""
     caption = f"The mean online score{part}. Yellow is better, and the best is outlined."
     crossed = " A cross marks a setting that diverged." * any(s.diverged for s in cells.values())

@@ -69,7 +69,7 @@ def _section(
         "extent": context.extent(comparison),
         "findings": findings(comparison),
         "charts": charts,
-        "unnamed": sum(id(standing) not in named for standing in comparison.ranked),
+        "unnamed": any(id(standing) not in named for standing in comparison.ranked),
         "table": results_table(comparison),
         "published": published_table(comparison),
         "notes": context.notes(comparison),

@@ -51,7 +51,7 @@ def test_the_next_method_is_named_when_the_runner_up_is_the_same_one():
 
 def test_forgetting_compute_and_the_safer_choice():
     text = said(run(reg=(0.7, 0.3)), run("ER-FIFO-10", (0.78, 0.78), reg=(0.7, 0.69)))
-    assert "NBO-10 forgets as much as 40.0 points" in text
+    assert "goes from 70.0% to 30.0% at its worst, a loss of 40.0 points" in text
     assert "consider ER-FIFO-10: it scores 69.0% there at its worst, and 78.0% online" in text
     assert "0.500 s a period, in 1,200 updates" in text
 
@@ -78,7 +78,7 @@ def test_a_lower_error_is_better():
     assert "gets worse by as much as 40.00: its MAE goes from 40.00" in text
     assert "NBO-1 ranks first" in text
     assert "15.00 better than FBO" in text
-    assert "forgets as much as 15.00" in text
+    assert "a loss of 15.00" in text
     assert "does not beat" not in text
 
 

@@ -7,6 +7,7 @@ from xml.etree import ElementTree
 import matplotlib
 import pytest
 import typer
+from etils import epath
 from PIL import Image
 from report_examples import diverged, realtime, run, sweep
 from typer.testing import CliRunner
@@ -100,6 +101,13 @@ def test_the_same_results_give_the_same_page_whatever_the_users_style(tmp_path):
     with matplotlib.rc_context({"lines.linestyle": ":", "font.size": 30}):
         assert write_report(tmp_path / "result.json").read_bytes() == first
         assert matplotlib.rcParams["font.size"] == 30
+
+
+def test_it_writes_through_the_paths_that_buckets_have(tmp_path, monkeypatch):
+    monkeypatch.setattr("ocljax.report.html.as_path", epath.Path)
+    write_report(tmp_path, realtime("ER", 0.8))
+    assert "ER has an average online accuracy of 80.0%" in Page(tmp_path / "report.html").text
+    assert (tmp_path / "figures/realtime-online.png").exists()
 
 
 def test_a_folder_without_results_is_refused(tmp_path):

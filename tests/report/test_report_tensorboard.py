@@ -2,6 +2,7 @@ import struct
 import sys
 
 import pytest
+from etils import epath
 from tensorboardX.proto.event_pb2 import Event
 from tensorboardX.record_writer import RecordWriter
 
@@ -49,6 +50,14 @@ def test_the_file_is_framed_as_tensorboardx_frames_it(tmp_path):
         writer.write(record)
     writer.close()
     assert next(tmp_path.glob("ER-a/*")).read_bytes() == (tmp_path / "theirs").read_bytes()
+
+
+def test_a_log_in_a_bucket_is_whole_at_the_end(tmp_path, monkeypatch):
+    monkeypatch.setattr("ocljax.report.tensorboard.as_path", epath.Path)
+    with tensorboard_logger(tmp_path) as log:
+        log(progress("a", 1, online=0.5))
+        log(progress("a", 2, online=0.25))
+    assert scalars(tmp_path / "ER-a") == [(1, "stream/online", 0.5), (2, "stream/online", 0.25)]
 
 
 def test_a_name_cannot_leave_the_folder(tmp_path):
