@@ -15,15 +15,17 @@ def max_pool(x: jax.Array) -> jax.Array:
 
 def _forward(x: jax.Array) -> tuple[jax.Array, tuple[jax.Array, jax.Array]]:
     _, height, width, _ = x.shape
-    best = max_pool(x)
     padded = jnp.pad(x, [(0, 0), (1, 1), (1, 1), (0, 0)], constant_values=-jnp.inf)
-    winner = jnp.full(best.shape, 8, jnp.int8)
-    for tap in reversed(range(8)):
-        row, column = divmod(tap, 3)
-        values = padded[:, row : row + height : 2, column : column + width : 2]
-        winner = jnp.where(values == best, tap, winner)
+    best, *others = (
+        padded[:, row : row + height : 2, column : column + width : 2]
+        for row, column in product(range(3), repeat=2)
+    )
+    # Not `== maximum`: XLA may compute `x` twice, and round it differently each time.
+    winner = jnp.zeros(best.shape, jnp.int8)
+    for tap, values in enumerate(others, 1):
+        winner, best = jnp.where(values > best, tap, winner), jnp.maximum(values, best)
     # An empty array carries the input's shape to the backward pass.
-    return best, (winner, x[:0])
+    return max_pool(x), (winner, x[:0])
 
 
 def _backward(saved: tuple[jax.Array, jax.Array], dy: jax.Array) -> tuple[jax.Array]:

@@ -67,6 +67,16 @@ def test_max_pool_has_the_usual_gradient_even_with_ties(shape):
     assert_each_close(with_gradients(pooling.max_pool)(x), usual(x))
 
 
+def test_max_pool_finds_its_winners_when_fused_with_what_comes_before():
+    args = normal(2, 16, 16, 64), normal(64), normal(64)
+
+    def pooled(pool):
+        return with_gradients(lambda x, scale, bias: pool((x - bias) * scale * scale + bias))(*args)
+
+    usual = pooled(lambda x: nn.max_pool(x, (3, 3), (2, 2), [(1, 1)] * 2))
+    assert_each_close(pooled(pooling.max_pool), usual)
+
+
 def test_batch_norm_is_the_formula_on_the_real_rows():
     x, layer = 3 + 2 * normal(5, 4, 3, 2), BatchNorm(train=True)
     variables = BatchNorm(train=False).init(KEY, x, MASK)

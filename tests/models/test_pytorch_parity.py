@@ -1,8 +1,8 @@
 """Full-size models against PyTorch: logits and gradients within a relative error of 1e-4.
 
-The image models' gradients are compared in float64. Rounding in float32 moves a few values across
-a ReLU or changes a pool's winner, and the gradient jumps: PyTorch's own float32 gradient is then
-further than 1e-4 from its float64 one. Logits are compared in both types.
+The image models' gradients are compared in float64. In float32, rounding can move a value across a
+ReLU or change a pool's winner, and the gradient then jumps, so that agreement depends on the
+input. Logits are compared in both types.
 """
 
 import copy
@@ -143,9 +143,6 @@ def image_reference(tmp_path_factory):
         twin = copy.deepcopy(network).double()
         single = theirs(network, network(images), labels)
         double = theirs(twin, twin(images.double()), labels)
-        print(
-            "PyTorch's float32 gradient against its float64:", relative_error(single[1], double[1])
-        )
         return weights, x, labels, single, double
 
     return reference
