@@ -108,8 +108,8 @@ def finish(axes: Axes, entries: Sequence[tuple[Artist, str]]) -> Figure:
 
 def place(axes: Axes, left: float, right: float, bottom: float, height: float) -> Figure:
     """Size the figure around a plot of this height."""
-    figure, whole = axes.get_figure(root=True), bottom + height + _TOP
-    assert figure is not None
+    figure, whole = axes.figure, bottom + height + _TOP
+    assert isinstance(figure, Figure)
     figure.set_size_inches(WIDTH, whole)
     axes.set_position((left / WIDTH, bottom / whole, 1 - (left + right) / WIDTH, height / whole))
     return figure
