@@ -12,6 +12,8 @@ from ocljax.experiment.user_code import load_factory
 from ocljax.models import hub
 from ocljax.models.distilbert_config import BASE, read_config
 
+# The rest of the section is in each version's encoder, or means nothing once a model is live.
+_KEPT_OF_DATA = ("source", "target", "regression_set", "holdout", "seed", "skip_unreadable")
 _TEXT_FOLDER = "model/text"
 _TOKENIZER_FILES = ("tokenizer.json", "vocab.txt", "tokenizer_config.json")
 
@@ -26,7 +28,8 @@ def store_settings(folder: StateFolder, settings: Settings) -> None:
 
     raw = settings.to_dict()
     raw |= {key: _with_code_at(raw[key], copy_code) for key in ("model", "method")}
-    raw["data"]["path"] = PurePath(raw["data"]["path"]).name
+    data = raw["data"]
+    raw["data"] = {key: data[key] for key in _KEPT_OF_DATA} | {"path": PurePath(data["path"]).name}
     # The next machine may have other devices.
     raw["compute"] |= {"devices": None, "memory_gb": None}
     model = raw["model"]

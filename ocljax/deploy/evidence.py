@@ -12,7 +12,6 @@ from ocljax.deploy.records import Mark
 from ocljax.protocols.metrics import LOWER_IS_BETTER, Scored, metrics_for
 
 _RESAMPLES = 100
-_SHUFFLES = 20
 
 
 def gate_metric(task: Task, configured: str | None) -> str:
@@ -55,16 +54,22 @@ class Evidence:
         one_row = (score if self.task.is_regression else 1) / len(self)
         return Mark(version=version, score=score, noise=max(float(spread), one_row))
 
-    def errors(self, actual: np.ndarray | None = None) -> np.ndarray:
+    def errors(self) -> np.ndarray:
         """Each row's absolute error, or 1 where its class is wrong."""
-        gaps = self.predicted - (self.actual if actual is None else actual)
+        gaps = self.predicted - self.actual
         return np.abs(gaps) if self.task.is_regression else (gaps != 0).astype(float)
 
     def edge(self) -> tuple[float, float]:
-        """How much smaller the error is than with the labels shuffled, and its standard error."""
-        random = np.random.default_rng(0)
-        shuffled = [self.errors(random.permutation(self.actual)) for _ in range(_SHUFFLES)]
-        gains = np.mean(shuffled, 0) - self.errors()
+        """What the model gains over its score with the labels shuffled, and its standard error.
+
+        In a regression that is Pearson r, as labels in a new unit are still related to their rows.
+        """
+        if self.task.is_regression:
+            p, a = (values - values.mean() for values in (self.predicted, self.actual))
+            gains = p * a / (float(p.std()) * float(a.std()) or 1)
+        else:
+            by_chance = np.bincount(self.actual, minlength=self.task.outputs) / len(self)
+            gains = 1 - self.errors() - by_chance[self.predicted]
         return float(gains.mean()), float(gains.std() / np.sqrt(len(self)))
 
     def _scored(self, rows: np.ndarray) -> Scored:

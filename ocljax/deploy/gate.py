@@ -15,6 +15,7 @@ ONLINE_SCORES = 6
 _STANDARD_ERRORS = 2
 _CLEARLY = 3
 _FEWEST_TO_SHUFFLE = 30
+_TELLING_POINTS = 0.1
 # On a large set the sampling noise is less than what training twice would change.
 _LEAST_POINTS, _LEAST_SHARE = 0.01, 0.02
 
@@ -110,13 +111,14 @@ def reason(check: Check, metric: str) -> str:
 
 
 def shift_warning(online: Evidence, earlier: tuple[float, ...]) -> str | None:
-    """Far outside is half the range's width beyond it, and three standard errors."""
+    """Far outside is by half the range's width, three standard errors, and a telling amount."""
     mark = online.mark(0)
     if mark is None or not earlier:
         return None
     low, high = min(earlier), max(earlier)
     beyond = min(shortfall(online.metric, mark.score, score) for score in (low, high))
-    if beyond <= max((high - low) / 2, _CLEARLY * mark.noise):
+    telling = high / 2 if online.task.is_regression else min((1 - low) / 2, _TELLING_POINTS)
+    if beyond <= max((high - low) / 2, _CLEARLY * mark.noise, telling):
         return None
     usual = f"{low:.4g}" if low == high else f"{low:.4g} to {high:.4g}"
     return (

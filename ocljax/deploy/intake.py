@@ -18,6 +18,7 @@ from ocljax.data.dataset import fingerprint_of
 from ocljax.data.encoding.encoder import Encoder
 from ocljax.data.files.frame import Frame, shown
 from ocljax.data.files.labels import label_key
+from ocljax.data.files.times import read_times
 from ocljax.data.pictures.files import ImageFiles
 from ocljax.data.pictures.survey import Decoding, survey
 from ocljax.data.selection import Selection
@@ -112,9 +113,12 @@ def content_of(frame: Frame, encoder: Encoder, x: HostRows, *columns: pa.Array) 
         rows = (x[np.array([row])] for row in range(len(frame)))
         cells.append([hashlib.sha256(row.tobytes()).hexdigest() for row in rows])
     else:
-        names = [*encoder.inputs.names, *filter(None, [encoder.time])]
-        for texts, index in (frame.distinct(name) for name in names if name in frame):
+        for texts, index in map(frame.distinct, encoder.inputs.names):
             cells.append(np.array([label_key(text) for text in texts], object)[index])
+        if encoder.time and encoder.time in frame:
+            times = read_times(frame, frame.find(encoder.time), encoder.conventions)[0]
+            is_date = times.dtype.kind == "M"
+            cells.append((times.astype("M8[us]") if is_date else times).astype(float).tolist())
     return fingerprint_of("\n".join(sorted(map(repr, zip(*cells, strict=True)))))
 
 

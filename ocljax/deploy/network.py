@@ -65,7 +65,7 @@ def store_backbone(folder: StateFolder, model: Choice, x: HostRows) -> None:
 
 
 def trained_inputs(folder: StateFolder, config: Config, x: HostRows) -> Iterator[np.ndarray]:
-    """What the trained part of the model receives, in chunks: `x`, or a frozen backbone's output."""
+    """What the model's trained part receives, in chunks: `x`, or a frozen backbone's output."""
     size = SCORING_BATCHES * config.batch_size
     if not config.model.get("freeze"):
         return (x[ids] for ids in _chunks(x.shape[0], size))

@@ -31,8 +31,11 @@ def predictions(folder: StateFolder, path: Path) -> pd.DataFrame:
         columns = {"prediction": np.array(classes, object)[network.decide(outputs)]}
         columns |= {f"probability_{name}": p for name, p in zip(classes, shares, strict=True)}
     table = pd.DataFrame(columns, index=readable).reindex(pd.RangeIndex(len(frame)))
-    if column is not None and column in frame and column not in table:
-        table.insert(0, column, frame.text(column).to_pylist())
+    # A folder of images has no order that its owner knows, so their paths name the rows.
+    images = version.encoder.inputs.names if version.encoder.inputs.kind == "image" else []
+    for name in (*images, column):
+        if name is not None and name in frame and name not in table:
+            table.insert(0, name, frame.text(name).to_pylist())
     table.attrs = {"version": version.number, "notes": [*frame.notes, *notes]}
     return table
 

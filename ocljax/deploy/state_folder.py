@@ -134,7 +134,8 @@ def _clear(path: Path) -> None:
 def _remove_uncommitted(path: Path, state: State) -> None:
     remove_tree(path / "batches" / str(len(state.batches)))
     remove_tree(path / "versions" / str(state.versions))
-    (path / _UNFINISHED).unlink(missing_ok=True)
+    for draft in (path / _UNFINISHED, *path.glob(f".{_STATE}.*.tmp")):
+        draft.unlink(missing_ok=True)
 
 
 def _digest(path: Path) -> str:

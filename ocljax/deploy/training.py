@@ -14,6 +14,7 @@ from ocljax.core.rows import PyTree
 from ocljax.core.stream import Stream
 from ocljax.data.dataset import Dataset
 from ocljax.deploy.network import Network
+from ocljax.deploy.padding import Padded
 from ocljax.deploy.records import Version
 from ocljax.deploy.state_folder import StateFolder
 from ocljax.deploy.tensors import by_name, filled, load_tensors, save_tensors
@@ -23,7 +24,6 @@ from ocljax.experiment.courses.pds import advance
 from ocljax.experiment.devices import device_bytes
 from ocljax.experiment.driver import with_keys_of
 from ocljax.experiment.job import Job, layout_for
-from ocljax.experiment.material import Material
 from ocljax.experiment.model_registry import build_model
 from ocljax.experiment.plan import Plan, abstract_state
 from ocljax.experiment.programs import Programs, use_compilation_cache
@@ -70,7 +70,7 @@ def train_next(
 ) -> Trained:
     """Go on from the serving version, through the stream's last period."""
     plan = _plan(serving.config, dataset)
-    programs, period = _programs(plan), plan.material.host.periods
+    programs, period = _programs(plan), len(dataset.split.train) - 1
     stored = load_tensors(folder, f"versions/{parent.number}/method.safetensors")
     weights = _widened(plan, serving)
     if any(name.startswith("trained/") for name in stored):
@@ -102,7 +102,7 @@ def _plan(config: Config, dataset: Dataset) -> Plan:
     # The rows that a user has labelled are the ones that are revealed.
     protocol = dataclasses.replace(config.protocol, values={**config.protocol.values, "alpha": 1.0})
     config = dataclasses.replace(config, protocol=protocol)
-    plan = Plan(config, Material(dataset, None), run_spec(config))
+    plan = Plan(config, Padded(dataset), run_spec(config))
     abstract_state(plan.shape)
     return plan
 
