@@ -19,6 +19,8 @@ from ocljax.models.pretrained import load_backbone
 from ocljax.models.transformer import PRODUCTS, Dense, Layer, LayerNorm
 
 _RATES = ("dropout", "attention_dropout", "seq_classif_dropout")
+# A larger section is always computed again. GEM-PDS holds two batches of 64 × 300 slots at once.
+_MOST_SLOTS_KEPT = 8192
 
 
 class Embeddings(nn.Module):
@@ -77,7 +79,8 @@ class Encoder(nn.Module):
         """A scan, so that one layer is compiled for all."""
         layer = Layer(self.config, self.dtype, parent=None)
         # Room is set aside for a batch without padding, so only what is dear to repeat is kept.
-        kept = jax.checkpoint_policies.save_only_these_names(*([] if self.remat else [PRODUCTS]))
+        remat = self.remat or layout.owner.size > _MOST_SLOTS_KEPT
+        kept = jax.checkpoint_policies.save_only_these_names(*([] if remat else [PRODUCTS]))
 
         @partial(jax.checkpoint, policy=kept, prevent_cse=False)
         def one_layer(hidden: jax.Array, numbered: tuple[jax.Array, PyTree]) -> tuple[PyTree, None]:
