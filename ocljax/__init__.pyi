@@ -14,6 +14,7 @@ from .core.per_example import fisher_diagonal as fisher_diagonal
 from .core.rows import Batch as Batch
 from .core.settings import Traced as Traced
 from .core.stream import Stream as Stream
+from .deploy.live_model import LiveModel as LiveModel
 from .experiment.cost import cost as cost
 from .experiment.hosts import join_hosts as join_hosts
 from .experiment.leaderboard import leaderboard as leaderboard
@@ -40,14 +41,23 @@ from .methods.mir import mir as mir
 from .methods.polrs import polrs as polrs
 from .methods.pseudo_label import pseudo_label as pseudo_label
 from .methods.rwalk import rwalk as rwalk
+from .models.densenet import densenet121 as densenet121
+from .models.distilbert import distilbert as distilbert
 from .models.linen import from_linen as from_linen
 from .models.mlp import linear as linear
 from .models.mlp import mlp as mlp
+from .models.nnx import from_nnx as from_nnx
+from .models.resnet import resnet18 as resnet18
+from .models.resnet import resnet50 as resnet50
+from .models.resnet import slim_resnet18 as slim_resnet18
 from .protocols.cost import measure_cost as measure_cost
 from .protocols.initial import fit as fit
 from .protocols.metrics import Scored as Scored
 from .protocols.pds import pds as pds
 from .protocols.realtime import realtime as realtime
+from .report.html import write_report as write_report
 from .streams.arrays import make_stream as make_stream
+from .streams.divergence import epsilon_kl as epsilon_kl
+from .streams.divergence import shift_schedule as shift_schedule
 
 __version__: str

@@ -9,33 +9,37 @@ from ocljax.cli.terminal import progress_bars, show
 if TYPE_CHECKING:
     from ocljax.experiment.result import Sweep
 
+_FOLDER = "ocljax-demo"
 _PDS = {"grid.method.name": ["fbo", "nbo", "er-fifo"], "grid.seed": [0]}
 _REALTIME = {"grid.method.name": ["er", "mir"], "grid.seed": [0]}
 
 
 def demo(
-    out: Annotated[str, typer.Option(metavar="DIR", help="The folder for the results.")] = "",
+    out: Annotated[
+        str | None, typer.Option(metavar="DIR", help="The folder for the results and the report.")
+    ] = None,
 ) -> None:
     """Compare a few methods on the bundled bike rentals, and say what the result means."""
     from ocljax.experiment.leaderboard import leaderboard
     from ocljax.experiment.sweep import sweep
+    from ocljax.report.html import write_report
     from ocljax.report.text import leaderboard_table
 
+    folder = out or _FOLDER
     show(
         "A year of hourly bike rentals, in four classes of demand. A model is trained on the first",
         "ten weeks, then meets each new fortnight and gets half of its labels. The regression set",
         "is winter rush hours, on which it must not get worse.\n",
     )
     with progress_bars() as callback:
-        periods = sweep("bike-pds", _PDS, out=out or None, callback=callback)
+        periods = sweep("bike-pds", _PDS, out=folder, callback=callback)
     show(leaderboard_table(leaderboard(periods.runs)), "", *_explain_periods(periods), "")
 
     show("Now in real time: ten hours arrive at once, and a slow method must skip some of them.\n")
     with progress_bars() as callback:
-        batches = sweep(
-            "bike-realtime", _REALTIME, out=(out and f"{out}/realtime") or None, callback=callback
-        )
+        batches = sweep("bike-realtime", _REALTIME, out=f"{folder}/realtime", callback=callback)
     show(leaderboard_table(leaderboard(batches.runs)), "", *_explain_batches(batches), "")
+    show(f"The figures are in {write_report(folder, periods)}.")
     show("Next: `ocljax list`, or `ocljax run bike-pds method.name=gem-pds`.")
 
 

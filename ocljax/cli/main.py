@@ -6,15 +6,20 @@ from typing import Annotated
 import typer
 
 import ocljax
-from ocljax.cli import catalogue, demo, runs
+from ocljax.cli import catalogue, check, data, demo, live, report, runs
 from ocljax.core.errors import InputError
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 app.command()(demo.demo)
 app.command()(runs.run)
 app.command()(runs.sweep)
+app.command()(report.report)
 app.command("list")(catalogue.list_everything)
 app.command()(runs.cost)
+app.command()(check.check)
+app.add_typer(data.app, name="data")
+for command in live.COMMANDS:
+    app.command(rich_help_panel="A live model")(command)  # type: ignore[type-var]
 
 
 def _print_version(asked: bool) -> None:

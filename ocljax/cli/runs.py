@@ -95,6 +95,10 @@ def sweep(
             result = sweeps.sweep(config, changes, out=out, callback=callback)
     if dry_run:
         return show_json(planned) if as_json else show(dry_run_summary(planned))
+    if out:
+        from ocljax.report.html import write_report
+
+        write_report(out, result)
     if as_json:
         show_json(result.to_dict())
     else:
@@ -103,23 +107,14 @@ def sweep(
 
 
 def _show_sweep(result: "Sweep", out: str | None) -> None:
-    from ocljax.experiment.leaderboard import leaderboard
-    from ocljax.report.text import blind_sentence, leaderboard_table
+    from ocljax.report.comparison import comparisons
+    from ocljax.report.findings import findings
+    from ocljax.report.text import leaderboard_table
 
-    standings = leaderboard(result.runs, result.select_on)
-    show(leaderboard_table(standings), "")
-    if standings[0].metrics:
-        basis = f"the first {result.select_on:.0%} of the stream" if result.select_on else None
-        show(f"Best on {basis or 'the whole stream'}: {standings[0].label}.")
-        show(blind_sentence(standings[0].runs[0]))
-        if not basis and len(standings) > 1:
-            show(
-                "Tuning on the whole stream flatters the winner; select_on=0.3 tunes on its start."
-            )
-    show(
-        f"{len(result.runs)} runs of {result.programs} shapes took {result.seconds['total']:.1f} s."
-    )
-    show(f"The results are in {out}." if out else "Add --out DIR to keep the results and a report.")
+    for comparison in comparisons(result):
+        show(leaderboard_table(comparison.standings), "", *findings(comparison), "")
+    show(f"Finished {len(result.runs)} runs in {result.seconds['total']:.1f} s.")
+    show(f"See {out}/report.html." if out else "Add --out DIR to keep the results and a report.")
 
 
 def cost(

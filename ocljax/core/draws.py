@@ -1,7 +1,6 @@
 """How a method asks for rows."""
 
 from dataclasses import dataclass
-from typing import TypeAlias
 
 from ocljax.core.errors import InputError, unknown
 
@@ -10,7 +9,9 @@ _UNIONS = {"retention": ("recent", "regression"), "labelled": ("new", "recent", 
 
 
 @dataclass(frozen=True)
-class _FromPool:
+class Draw:
+    """An `Epoch` or a `Sample`."""
+
     pool: str
 
     def __post_init__(self) -> None:
@@ -23,7 +24,7 @@ class _FromPool:
 
 
 @dataclass(frozen=True)
-class Epoch(_FromPool):
+class Epoch(Draw):
     """The next batch of a shuffled pass over `pool`. This draw sets the length of an epoch.
 
     The pools are `new`, `unlabelled`, `recent` and `regression`, and two unions: `retention` is
@@ -40,7 +41,7 @@ class Epoch(_FromPool):
 
 
 @dataclass(frozen=True)
-class Sample(_FromPool):
+class Sample(Draw):
     """`size` batches' worth of rows, drawn uniformly from `pool` at every step.
 
     An empty pool gives only padding. Without replacement, a small pool is followed by padding.
@@ -55,4 +56,5 @@ class Sample(_FromPool):
             raise InputError(f"A Sample's size is {self.size}, but it should be at least 1.")
 
 
-Draw: TypeAlias = Epoch | Sample
+def batches_in(draw: Draw) -> int:
+    return draw.size if isinstance(draw, Sample) else 1

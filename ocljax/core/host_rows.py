@@ -53,7 +53,10 @@ class Streamed:
         return jax.pure_callback(self._collect, shape, ids, vmap_method="expand_dims")
 
     def announce(self, ids: jax.Array) -> None:
-        jax.debug.callback(self._start, ids)
+        def start(ids: jax.Array) -> None:
+            self._start(ids)
+
+        jax.debug.callback(start, ids)
 
     def _start(self, ids: jax.Array) -> dict[int, tuple[Future[np.ndarray], int]]:
         wanted = [int(row) for row in np.unique(np.asarray(ids)) if row >= 0]

@@ -99,7 +99,7 @@ def wrap(base: Method, **changes: Any) -> Method:
             extra[1],
         )
 
-    inherited = {
+    inherited: dict[str, Any] = {
         "begin": on_first_half(base.begin),
         "observe": on_first_half(base.observe),
         "serve": lambda state, extra: base.serve(state, extra[0]),

@@ -89,6 +89,7 @@ def pick(draw: Draw, pools: Pools, batch_size: int, seed: jax.Array, step: Index
     """The positions that `draw` takes at `step`. They depend on the pools' sizes alone."""
     if isinstance(draw, Sample):
         return _pick_sample(draw, pools, batch_size, fold(seed, step))
+    assert isinstance(draw, Epoch)
     epoch, batch = jnp.divmod(step, jnp.maximum(epoch_steps(draw, pools, batch_size), 1))
     turns = batch * batch_size + jnp.arange(batch_size)
     rows = _epoch_rows(draw, pools)

@@ -91,7 +91,7 @@ class Setting:
     @functools.cached_property
     def _adapter(self) -> TypeAdapter[Any]:
         # In a tuple, because pydantic takes no config beside a bare dataclass or model.
-        boxed = types.GenericAlias(tuple, (self.annotation,))
+        boxed: Any = types.GenericAlias(tuple, (self.annotation,))
         return TypeAdapter(boxed, config=ConfigDict(arbitrary_types_allowed=True))
 
 

@@ -75,19 +75,27 @@ class Choice:
     def to_dict(self, name_key: str = "name") -> dict[str, Any]:
         return {name_key: self.name, **plain(self.values)}
 
+    def changes(self) -> dict[str, Any]:
+        """The name, and the settings that are not at their defaults."""
+        settings = self.entry.settings
+        return {"name": self.name} | {
+            name: value.changes() if isinstance(value, Choice) else plain(value)
+            for name, value in self.values.items()
+            if plain(value) != plain(settings[name].default)
+        }
+
     def user_code(self) -> list[str]:
-        nested = (value.user_code() for value in self.values.values() if isinstance(value, Choice))
-        return [code for codes in ([self.entry.code], *nested) for code in codes if code]
+        codes = [self.entry.code] if self.entry.code else []
+        for value in self.values.values():
+            codes += value.user_code() if isinstance(value, Choice) else []
+        return codes
 
 
 def choose(key: str, name: str, entry: Entry, given: Mapping[str, Any]) -> Choice:
     """Validate the settings `given` in the section `key`, and fill in the defaults."""
     settings = entry.settings
-    for setting in given:
-        if setting not in settings:
-            raise unknown(
-                f"setting of {name}", f"{key}.{setting}", (f"{key}.{s}" for s in settings)
-            )
+    for wrong in (setting for setting in given if setting not in settings):
+        raise unknown(f"setting of {name}", f"{key}.{wrong}", (f"{key}.{s}" for s in settings))
     values = {}
     for setting in settings.values():
         if setting.name in given:
@@ -110,10 +118,10 @@ def plain(value: Any) -> Any:
             return value.to_dict()
         case Mapping():
             return {str(key): plain(item) for key, item in value.items()}
-        case list() | tuple() | np.ndarray():
+        case list() | tuple():
             return [plain(item) for item in value]
-        case np.generic():
-            return plain(value.item())
+        case np.generic() | np.ndarray():
+            return plain(value.tolist())
         case Fraction():
             return value.numerator if value.denominator == 1 else str(value)
         case float():

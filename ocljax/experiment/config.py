@@ -10,12 +10,12 @@ from pydantic import Field
 
 from ocljax.core.errors import InputError, unknown
 from ocljax.core.method import Method
+from ocljax.core.metric_names import CLASSIFICATION, REGRESSION
 from ocljax.core.settings import Epochs, Seed, Setting, Size
 from ocljax.experiment.choices import Choice, Entry, choose, plain
 from ocljax.experiment.method_registry import MethodEntry
 from ocljax.experiment.model_registry import recipe_for
 from ocljax.experiment.sections import SECTIONS
-from ocljax.protocols.metrics import CLASSIFICATION, REGRESSION
 
 SWEEP_KEYS = ("grid", "runs", "samples", "select_on")
 _DEFAULT_METHOD = {"pds": "er-fifo", "realtime": "er"}
@@ -79,7 +79,7 @@ _EPOCHS, _SIZE, _SEED = (Setting("", kind, None) for kind in (Epochs, Size, Seed
 
 def validate(raw: Mapping[str, Any]) -> Config:
     """Check every key and value, before any data is read."""
-    _check_keys("", raw, (*KEYS, *SWEEP_KEYS))
+    _check_keys("", raw, (*KEYS, *SWEEP_KEYS, "live"))
     if not raw.get("data"):
         raise InputError("The config has no data section. Add one, such as data: {source: bike}.")
     protocol = _choice("protocol", raw.get("protocol"), {"name": "pds"})
@@ -147,7 +147,7 @@ def _method(key: str, raw: Any, protocol: str) -> tuple[Choice, tuple[str, ...]]
     given = section.expand(key, raw)
     name, entry = section.find(given.pop("name", _DEFAULT_METHOD[protocol]))
     assert isinstance(entry, MethodEntry)
-    settings, notes = entry.settings, []
+    settings, notes = entry.settings, list[str]()
     for setting in settings.values():
         if setting.annotation is Method:
             base = given.get(setting.name)

@@ -25,7 +25,7 @@ from ocljax.experiment.plan import Plan
 from ocljax.experiment.programs import use_compilation_cache
 from ocljax.experiment.progress import Callback, Progress
 from ocljax.experiment.result import Result
-from ocljax.experiment.stage import Stage
+from ocljax.experiment.stage import Stage, run_stages
 from ocljax.experiment.summary import make_result, run_name
 
 T = TypeVar("T")
@@ -82,8 +82,7 @@ class Job:
         with stop_on_signal(self._stop) if self.folder else contextlib.nullcontext():
             for plans in grouped(pending, lambda plan: plan.material):
                 self.train_initial_models([plan for plan in plans if plan.id not in resumed])
-                for group in program_groups(plans):
-                    self._run_protocol(group)
+                run_stages([self._protocol_stage(group) for group in program_groups(plans)])
                 plans[0].material.release()
         if self.folder:
             self.folder.tidy(self._ids)
@@ -102,8 +101,8 @@ class Job:
 
         distinct = {plan.initial_id: plan for plan in plans}.values()
         needed = [plan for plan in distinct if self.initial_models.needs_training(plan)]
-        for group in grouped(needed, lambda plan: (plan.initial_shape, plan.config.compute)):
-            self._run_stage(
+        stages = [
+            self._stage(
                 "initial",
                 InitialCourse(),
                 group,
@@ -112,8 +111,11 @@ class Job:
                 weights_of=untrained_weights,
                 finish=finish,
             )
+            for group in grouped(needed, lambda plan: (plan.initial_shape, plan.config.compute))
+        ]
+        run_stages(stages)
 
-    def _run_protocol(self, plans: list[Plan]) -> None:
+    def _protocol_stage(self, plans: list[Plan]) -> Stage:
         is_pds = plans[0].config.protocol.name == "pds"
         course = PDSCourse(plans[0]) if is_pds else RealtimeCourse(plans[0])
 
@@ -130,7 +132,7 @@ class Job:
             if checkpoints:
                 checkpoints.discard()
 
-        self._run_stage(
+        return self._stage(
             "stream",
             course,
             # With equal trip counts no neighbour waits, and with one seed they share their reads.
@@ -141,7 +143,7 @@ class Job:
             finish=finish,
         )
 
-    def _run_stage(self, phase: str, course: Course, plans: list[Plan], **hooks: Any) -> None:
+    def _stage(self, phase: str, course: Course, plans: list[Plan], **hooks: Any) -> Stage:
         first, id_of = plans[0], hooks["id_of"]
         layout = layout_for(first, len(self.plans))
 
@@ -158,7 +160,8 @@ class Job:
                 }
                 self._tell(id_of(plan), name, phase, *course.position(log), latest)
 
-        Stage(
+        return Stage(
+            plans=plans,
             course=course,
             layout=layout,
             stream=first.material.stream(layout, first.config.compute, on_features),
@@ -167,7 +170,7 @@ class Job:
             stop=self._stop,
             on_chunk=on_chunk,
             **hooks,
-        ).run(plans)
+        )
 
     def _count_compiling(self, driver: Driver) -> None:
         with self._lock:

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from ocljax.core.metric_names import LOWER_IS_BETTER
 from ocljax.experiment.result import Result, dotted
-from ocljax.protocols.metrics import LOWER_IS_BETTER
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,6 @@
 """The optimisers and schedules that a config can name."""
 
-from typing import Literal
+from typing import Literal, TypeAlias
 
 import jax
 import optax
@@ -53,8 +53,9 @@ _SCHEDULES: dict[str, Schedule | None] = {
     "multistep": optax.piecewise_constant_schedule(1.0, {0.6 - 1e-6: 0.1, 0.8 - 1e-6: 0.1}),
 }
 
+_Clip: TypeAlias = Traced[Positive | None]
 _COMMON = (
-    Setting("clip", Traced[Positive | None], None),
+    Setting("clip", _Clip, None),
     Setting("schedule", Literal["constant", "linear", "cosine", "multistep"], "constant"),
 )
 

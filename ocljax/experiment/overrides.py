@@ -55,7 +55,7 @@ def _with_value(raw: Any, path: list[str], value: Any, above: str = "") -> dict[
 
 
 def _renamed(raw: Mapping[str, Any], key: str, name: Any) -> dict[str, Any]:
-    """Choose another name, and drop the settings that it lacks. A misspelt one stays, to be told."""
+    """Choose another name, and drop the settings that it lacks. A misspelt one stays."""
     section = SECTIONS[key]
     old, new = section_at(raw, key), section.expand(key, {section.name_key: name})
     old_name = old.pop(section.name_key, None)

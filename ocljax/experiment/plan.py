@@ -36,12 +36,25 @@ class Plan:
 
     @functools.cached_property
     def description(self) -> dict[str, Any]:
-        """All that decides the result. A file may move, so its content stands for its path."""
-        config = self.config
-        described = {key: v for key, v in config.to_dict().items() if key != "compute"}
-        described["data"] = described["data"] | {"path": None, "content": self.material.identity}
-        code = [c for part in (config.data, config.model, config.method) for c in part.user_code()]
-        return described | {"code": code}
+        """All that decides the result.
+
+        A file may move, so its content stands for its path. Defaults are left out, so that a
+        setting added in a later version does not orphan what was stored before it.
+        """
+        config, initial = self.config, self.config.initial
+        parts = (config.data, config.model, config.method)
+        return {
+            "data": config.data.changes() | {"path": None, "content": self.material.identity},
+            "protocol": config.protocol.changes(),
+            "model": config.model.changes(),
+            "initial": vars(initial) | {"optimizer": initial.optimizer.changes()},
+            "method": config.method.changes(),
+            "optimizer": config.optimizer.changes(),
+            "batch_size": config.batch_size,
+            "seed": config.seed,
+            "metric": config.metric,
+            "code": [code for part in parts for code in part.user_code()],
+        }
 
     @functools.cached_property
     def id(self) -> str:
@@ -54,7 +67,9 @@ class Plan:
         trains = self.material.host.extent.initial > 0 and not is_oracle(config)
         return fingerprint_of(
             self.material.identity,
-            json.dumps([described["model"], trains and described["initial"], config.seed]),
+            json.dumps(
+                [described["model"], trains and described["initial"], config.seed], sort_keys=True
+            ),
             *config.model.user_code(),
             weights_identity(config.model),
         )
@@ -74,7 +89,7 @@ class Shape:
     def __init__(self, spec: Spec, stream: Stream) -> None:
         leaves, structure = jax.tree.flatten(stream)
         self.spec = spec
-        self.stream = structure.unflatten(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in leaves)
+        self.stream = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), stream)
         self._key = (jax.tree.structure(spec), structure, tuple((x.shape, x.dtype) for x in leaves))
         self._hash = hash(self._key)
 
@@ -126,8 +141,8 @@ def make_plan(config: Config, library: Library) -> Plan:
     if reason := refusal(run_spec(config).rule(), protocol):
         other = "realtime" if protocol == "pds" else "pds"
         raise InputError(
-            f"{config.method.name} cannot run under {protocol}: {reason}. Set protocol.name={other}, "
-            "or choose another method from `ocljax list`."
+            f"{config.method.name} cannot run under {protocol}: {reason}. Set "
+            f"protocol.name={other}, or choose another method from `ocljax list`."
         )
     material = library.material(config)
     config = _resolved(config, material)

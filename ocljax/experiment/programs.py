@@ -23,7 +23,7 @@ _bookkeeping = threading.Lock()
 
 
 def use_compilation_cache() -> None:
-    """Keep compiled programs in the user's cache folder, unless JAX already has a place for them."""
+    """Keep compiled programs in the user's cache folder, unless JAX has a place for them."""
     if jax.config.jax_compilation_cache_dir:  # type: ignore[attr-defined]
         return
     folder = cache_folder("programs")

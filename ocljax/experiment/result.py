@@ -85,7 +85,7 @@ class Result:
 
 
 def dotted(mapping: dict[str, Any], prefix: str = "") -> dict[str, Any]:
-    flat = {}
+    flat: dict[str, Any] = {}
     for key, value in mapping.items():
         is_section = isinstance(value, dict) and key not in ("regression_set", "schedule")
         flat |= dotted(value, f"{prefix}{key}.") if is_section else {prefix + key: value}
@@ -131,4 +131,5 @@ def load_result(location: str | os.PathLike[str]) -> Result | Sweep:
     document = read_versioned(file, FORMAT)
     if "runs" not in document:
         return Result.from_dict(document)
-    return Sweep(**document | {"runs": [Result.from_dict(run) for run in document["runs"]]})
+    document["runs"] = [Result.from_dict(run) for run in document["runs"]]
+    return Sweep(**document)

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ocljax.core.draws import Epoch
+from ocljax.core.draws import batches_in
 from ocljax.core.rows import PADDING, PyTree, ceil_div
 from ocljax.core.stream import Stream
 from ocljax.experiment.plan import Plan, Shape, abstract_state, cost_of
@@ -25,7 +25,7 @@ def run_bytes(shape: Shape) -> int:
     trainer = shape.spec.trainer(shape.stream)
     state = abstract_state(shape)
     weights = state.learning.train.weights
-    batches = sum(1 if isinstance(d, Epoch) else d.size for d in trainer.method.draws.values())
+    batches = sum(map(batches_in, trainer.method.draws.values()))
 
     def residuals(weights: PyTree, stream: Stream) -> PyTree:
         batch = stream.store.inputs(jnp.full(min(trainer.batch_size * batches, 64), PADDING))

@@ -1,5 +1,7 @@
 """Taking a group of same-shaped runs through one kind of training, a cohort at a time."""
 
+import functools
+import itertools
 import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -35,6 +37,7 @@ class Stage:
         finish: Receives each cohort's plans, driver, final state and log.
     """
 
+    plans: list[Plan]
     course: Course
     layout: Layout
     stream: Stream
@@ -47,40 +50,18 @@ class Stage:
     on_chunk: Callable[[list[Plan], Log], None]
     finish: Callable[[list[Plan], Driver, PyTree, Log], None]
 
-    def run(self, plans: list[Plan]) -> None:
-        fresh = {self.id_of(plan): plan for plan in plans}
+    def cohorts(self) -> tuple[list[Callable[[], None]], int]:
+        """A function to call for each cohort, and how many of them may run at once."""
+        fresh = {self.id_of(plan): plan for plan in self.plans}
         resumed = [
             [fresh.pop(run) for run in ids] for ids in self.interrupted if fresh.keys() >= set(ids)
         ]
-        waiting = list(fresh.values())
-        division = divide(self.shape_of(plans[0]), plans[0], self.layout, max(len(waiting), 1))
+        waiting, first = list(fresh.values()), self.plans[0]
+        division = divide(self.shape_of(first), first, self.layout, max(len(waiting), 1))
         size = division.size
         cohorts = [(cohort, len(cohort)) for cohort in resumed]
-        cohorts += [(waiting[first : first + size], size) for first in range(0, len(waiting), size)]
-        if division.threads == 1 or len(cohorts) == 1:
-            for cohort in cohorts:
-                self._run_or_halve(*cohort)
-        else:
-            self._run_in_threads(cohorts, division.threads)
-
-    def _run_in_threads(self, cohorts: list[tuple[list[Plan], int]], threads: int) -> None:
-        def run_or_stop_all(cohort: tuple[list[Plan], int]) -> None:
-            try:
-                self._run_or_halve(*cohort)
-            except BaseException:
-                self.stop.set()
-                raise
-
-        with ThreadPoolExecutor(threads, "ocljax-run") as pool:
-            try:
-                running = [pool.submit(run_or_stop_all, cohort) for cohort in cohorts]
-                errors = [error for future in running if (error := future.exception())]
-            except KeyboardInterrupt:
-                self.stop.set()
-                raise
-        if errors:
-            # Those that were only told to stop hide the one that knows why.
-            raise min(errors, key=lambda error: isinstance(error, Interrupted))
+        cohorts += [(waiting[start : start + size], size) for start in range(0, len(waiting), size)]
+        return [functools.partial(self._run_or_halve, *c) for c in cohorts], division.threads
 
     def _run_or_halve(self, plans: list[Plan], size: int) -> None:
         try:
@@ -114,3 +95,36 @@ class Stage:
             lambda: jax.tree.map(lambda *leaves: np.stack(leaves), *map(self.weights_of, plans))
         )
         self.finish(plans, driver, state, log)
+
+
+def run_stages(stages: list[Stage]) -> None:
+    """Run every cohort. Stages take turns, so that their programs compile side by side."""
+    if not stages:
+        return
+    each_stage, threads = zip(*(stage.cohorts() for stage in stages), strict=True)
+    cohorts = [cohort for turn in itertools.zip_longest(*each_stage) for cohort in turn if cohort]
+    if min(threads) == 1 or len(cohorts) == 1:
+        for cohort in itertools.chain(*each_stage):
+            cohort()
+    else:
+        _run_in_threads(cohorts, min(threads), stages[0].stop)
+
+
+def _run_in_threads(cohorts: list[Callable[[], None]], threads: int, stop: threading.Event) -> None:
+    def run_or_stop_all(cohort: Callable[[], None]) -> None:
+        try:
+            cohort()
+        except BaseException:
+            stop.set()
+            raise
+
+    with ThreadPoolExecutor(threads, "ocljax-run") as pool:
+        try:
+            running = [pool.submit(run_or_stop_all, cohort) for cohort in cohorts]
+            errors = [error for future in running if (error := future.exception())]
+        except KeyboardInterrupt:
+            stop.set()
+            raise
+    if errors:
+        # Those that were only told to stop hide the one that knows why.
+        raise min(errors, key=lambda error: isinstance(error, Interrupted))

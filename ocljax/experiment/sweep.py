@@ -79,7 +79,7 @@ def _write(folder: AnyPath, result: Sweep) -> None:
 def dry_run(config: ConfigSource, overrides: Mapping[str, Any] | None = None) -> dict[str, Any]:
     """What a sweep would do, with estimates. Nothing is compiled or trained."""
     plans, _ = plan_sweep(config, overrides)
-    programs, program_of = [], {}
+    programs, program_of = [], dict[Plan, int]()
     for number, group in enumerate(program_groups(plans)):
         first, material = group[0], group[0].material
         layout = layout_for(first, len(plans))

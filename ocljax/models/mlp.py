@@ -25,7 +25,8 @@ class MLP(nn.Module):
         # A batch of nothing but padding would give statistics of 0/0.
         counted = (mask | ~mask.any())[:, None]
         for width in self.hidden:
-            x = Dense(width)(x)
+            # Batch norm cancels a bias, whose gradient is then rounding noise that Adam amplifies.
+            x = Dense(width, use_bias=not self.batch_norm)(x)
             if self.batch_norm:
                 x = nn.BatchNorm(use_running_average=not train, momentum=0.9)(x, mask=counted)
             x = nn.Dropout(self.dropout, deterministic=not train)(nn.relu(x))

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from ocljax.core.draws import Draw, Epoch
+from ocljax.core.draws import Draw, Epoch, batches_in
 from ocljax.core.errors import InputError
 from ocljax.core.learner import Learner, TrainState
 from ocljax.core.method import Batches, Diagnostics, Method
@@ -77,7 +77,7 @@ class Trainer:
 
     def blank_batches(self, store: Store, draws: Mapping[str, Draw]) -> Batches:
         """Batches of padding, in the shapes that `draws` gives."""
-        sizes = {name: 1 if isinstance(d, Epoch) else d.size for name, d in draws.items()}
+        sizes = {name: batches_in(d) for name, d in draws.items()}
         return {
             name: store.inputs(jnp.full(size * self.batch_size, PADDING))
             for name, size in sizes.items()

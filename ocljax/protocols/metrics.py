@@ -8,11 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from ocljax.core.errors import unknown
+from ocljax.core.metric_names import CLASSIFICATION, REGRESSION
 from ocljax.core.task import Task
-
-CLASSIFICATION = ("accuracy", "balanced_accuracy", "macro_f1")
-REGRESSION = ("pearson", "mae", "rmse")
-LOWER_IS_BETTER = ("mae", "rmse")
 
 
 def metrics_for(task: Task) -> tuple[str, ...]:

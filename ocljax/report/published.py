@@ -49,7 +49,8 @@ def published_table(comparison: Comparison) -> Table | None:
         scores = [score_cell(scale, metrics.get(key)) for key in _SCORES]
         return [Cell(name), Cell(whose), *scores, seconds_cell(metrics.get("avg_time"))]
 
-    matched, unmatched = [], []
+    matched: list[list[Cell]] = []
+    unmatched: list[list[Cell]] = []
     for name, metrics in theirs.items():
         ours = [
             row(standing.label, "ours", standing.metrics)

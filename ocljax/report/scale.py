@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from ocljax.protocols.metrics import LOWER_IS_BETTER
+from ocljax.core.metric_names import LOWER_IS_BETTER
 
 _NAMES = {"pearson": "Pearson r", "mae": "MAE", "rmse": "RMSE", "macro_f1": "macro-F1"}
 

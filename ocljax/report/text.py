@@ -89,9 +89,8 @@ def run_summary(result: Result) -> RenderableType:
         blind_sentence(result),
     ]
     title = Text(f"{result.name} under {protocol}: {result.status}\n", style="bold")
-    return Group(
-        title, *([table, ""] if table.rows else []), *(Text(line) for line in lines if line)
-    )
+    scores_shown: list[RenderableType] = [table, Text()] if table.rows else []
+    return Group(title, *scores_shown, *(Text(line) for line in lines if line))
 
 
 def leaderboard_table(standings: Sequence[Standing]) -> RenderableType:
@@ -134,7 +133,7 @@ def dry_run_summary(planned: dict[str, Any]) -> RenderableType:
             memory,
         )
     total = (
-        f"{len(runs)} runs, {len(programs)} programs to compile, {planned['initial_models']} initial "
-        f"models, and about {sum(run['flops'] for run in runs):.2e} training FLOPs after those."
+        f"{len(runs)} runs, {len(programs)} programs to compile, {planned['initial_models']} "
+        f"initial models, and about {sum(run['flops'] for run in runs):.2e} FLOPs after those."
     )
     return Group(run_table, "", program_table, "", total)

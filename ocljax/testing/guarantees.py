@@ -33,7 +33,7 @@ def _require(holds: Any, failure: str) -> None:
         raise AssertionError(failure)
 
 
-def _with_rows(stream: Stream, **arrays: np.ndarray) -> Stream:
+def _with_rows(stream: Stream, **arrays: Any) -> Stream:
     return dataclasses.replace(stream, store=dataclasses.replace(stream.store, **arrays))
 
 
@@ -151,7 +151,7 @@ def compiles_once(bench: Bench) -> None:
     _require(before >= 1 and bench.traces == before, "A second run was traced again.")
 
     def traces_on(stream: Stream) -> int:
-        calls = []
+        calls: list[None] = []
 
         def update(*arguments: Any) -> Any:
             calls.append(None)

@@ -20,7 +20,12 @@ def probe_model(outputs: int) -> Model:
 
     def init(key: jax.Array, x: PyTree) -> Weights:
         rng = np.random.default_rng(0)
-        shapes = {"w1": (FEATURES, HIDDEN), "b1": HIDDEN, "w2": (HIDDEN, outputs), "b2": outputs}
+        shapes = {
+            "w1": (FEATURES, HIDDEN),
+            "b1": (HIDDEN,),
+            "w2": (HIDDEN, outputs),
+            "b2": (outputs,),
+        }
         params = {name: np.float32(rng.normal(0, 0.7, shape)) for name, shape in shapes.items()}
         stats = {"mean": np.zeros(HIDDEN), "var": np.ones(HIDDEN), "passes": np.zeros(())}
         return Weights(params, jax.tree.map(np.float32, stats))

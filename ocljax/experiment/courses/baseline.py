@@ -5,10 +5,11 @@ from typing import Any
 
 import numpy as np
 
+from ocljax.core.metric_names import LOWER_IS_BETTER
 from ocljax.core.stream import Stream
 from ocljax.protocols.blind import HISTORIES, blind_guesses
 from ocljax.protocols.feedback import Feedback
-from ocljax.protocols.metrics import LOWER_IS_BETTER, Scored
+from ocljax.protocols.metrics import Scored
 
 
 def in_own_units(stream: Stream, targets: np.ndarray) -> np.ndarray:

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from ocljax.core.metric_names import LOWER_IS_BETTER
 from ocljax.core.rows import PyTree
 from ocljax.core.stream import Stream
 from ocljax.experiment.courses.baseline import beside_truth, best_blind, revealed_ids
@@ -22,7 +23,6 @@ from ocljax.experiment.plan import Plan
 from ocljax.experiment.programs import Programs
 from ocljax.experiment.spec import Spec, is_oracle
 from ocljax.protocols.feedback import Feedback
-from ocljax.protocols.metrics import LOWER_IS_BETTER
 from ocljax.protocols.pds import PDSState, PeriodScores
 
 
@@ -44,6 +44,7 @@ class PDSCourse:
     def __init__(self, plan: Plan) -> None:
         self.stream, self.oracle = plan.material.host, is_oracle(plan.config)
         self.window, self.metric = plan.config.protocol["window"], str(plan.config.metric)
+        self.trains = plan.spec.trainer(self.stream).method.steps > 0
         self.suffixes = {"": self.metric}
         if self.stream.task.is_regression:
             self.suffixes |= {"_mae": "mae", "_rmse": "rmse"}
@@ -76,7 +77,7 @@ class PDSCourse:
         state, status = programs.call(
             advance, state, np.int32(done + 1), np.int32(budget), donate=True
         )
-        log["seconds"][:, done] += stopwatch.seconds / len(log["seconds"])
+        log["seconds"][:, done] += self.trains * stopwatch.seconds / len(log["seconds"])
         status = programs.layout.fetch(status)
         log["period_updates"][:, done] += status.updates - log["updates"]
         with np.errstate(invalid="ignore"):

@@ -71,7 +71,7 @@ class RealtimeCourse:
         self._blind: dict[bytes, tuple[dict[str, Any], dict[str, np.ndarray]]] = {}
 
     def _looks(self, positions: np.ndarray | None) -> dict[str, tuple[int, np.ndarray]]:
-        """For each further score: the job before which the model is looked at, and on which rows."""
+        """For each further score: the job before which it is taken, and its rows."""
         heldout, jobs = self.stream.heldout, len(self.table.batch)
         ids = heldout.ids[heldout.offsets[1] : heldout.offsets[-1]]
         follows = np.searchsorted(self.ids, ids) if positions is None else positions * len(self.ids)
@@ -113,7 +113,7 @@ class RealtimeCourse:
         record(log, status)
         rows = self._rows(job, stop)
         log["predicted"][:, rows] = predicted = predicted[:, : len(self.ids[rows])]
-        mark_if_not_finite(log, predicted, np.True_)
+        mark_if_not_finite(log, predicted, np.array(True))
         log["chunk_start"][:], log["position"][:] = job, stop
         self._look(programs, state, log)
         return state

@@ -1,0 +1,49 @@
+# Every target sets up what it needs in .venv. Only Python 3.11 or newer is required.
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+
+# The TPU compiler needs no network, so it gets none where Linux can arrange that.
+OFFLINE = $(shell unshare -rn true 2>/dev/null && echo unshare -rn)
+
+.PHONY: demo test test-slow test-tpu lint bench
+
+demo: $(VENV)/.has-base
+	$(BIN)/ocljax demo
+
+test: $(VENV)/.has-test
+	$(BIN)/pytest -q --numprocesses auto --maxprocesses 8
+
+# Real models, real data and PyTorch parity. OCLJAX_TEST_DATA names the folder of real data.
+test-slow: $(VENV)/.has-test $(VENV)/.has-peers
+	$(BIN)/pytest -q -m slow
+
+test-tpu: $(VENV)-tpu/.has-compiler
+	$(OFFLINE) $(VENV)-tpu/bin/pytest -q -s -m tpu tests/tpu
+
+lint: $(VENV)/.has-lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: $(VENV)/.has-peers $(VENV)/.has-bench
+	$(BIN)/python -m benchmarks $(ARGS)
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.has-base: pyproject.toml constraints.txt | $(BIN)/python
+	$(INSTALL) --editable .
+	touch $@
+
+$(VENV)/.has-%: pyproject.toml constraints.txt | $(BIN)/python
+	$(INSTALL) --editable ".[$*]"
+	touch $@
+
+# Apart, because JAX looks for a TPU in every process once the TPU compiler is installed.
+$(VENV)-tpu/.has-compiler: pyproject.toml constraints.txt
+	$(PYTHON) -m venv $(VENV)-tpu
+	$(VENV)-tpu/bin/python -m pip install --quiet --constraint constraints.txt --editable ".[tpu,test]"
+	touch $@

@@ -1,0 +1,107 @@
+"""Several devices and several processes give the result of one."""
+
+import json
+import signal
+import socket
+import time
+
+import numpy as np
+import pytest
+from tiny import assert_close, config_for, finish, launch, write_config, write_table
+
+import ocljax
+
+GRID = {"optimizer.lr": [0.01, 0.05, 0.1], "seed": [0, 1]}
+
+
+@pytest.fixture
+def config(tmp_path):
+    # Batch norm, and a batch that four devices do not divide.
+    config = config_for(write_table(tmp_path / "t.csv"), task="regression") | {"batch_size": 10}
+    config["model"]["batch_norm"] = True
+    return write_config(tmp_path / "c.yaml", config | {"grid": GRID})
+
+
+def pair(*command):
+    with socket.socket() as free:
+        free.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{free.getsockname()[1]}"
+    hosts = ("--coordinator", address, "--processes", 2, "--process-id")
+    return [launch(*command, "--json", *hosts, number) for number in (0, 1)]
+
+
+def result_of(processes):
+    leader, other = map(finish, processes)
+    assert other == ""
+    return json.loads(leader)
+
+
+def assert_same_runs(document, expected, devices):
+    for run, alone in zip(document.get("runs", [document]), expected, strict=True):
+        assert len(run["environment"]["devices"]) == devices
+        assert_close(run, alone)
+        np.testing.assert_allclose(run["curves"]["loss"], alone.curves["loss"], rtol=1e-3)
+
+
+def test_a_grid_on_four_devices(config):
+    process = launch("sweep", config, "--json", devices=4)
+    assert_same_runs(json.loads(finish(process)), ocljax.sweep(config).runs, 4)
+
+
+@pytest.mark.parametrize("streaming", ["false", pytest.param("true", marks=pytest.mark.slow)])
+def test_a_data_parallel_run_on_four_devices(config, streaming):
+    process = launch(
+        "run", config, "compute.devices=4", f"compute.streaming={streaming}", "--json", devices=4
+    )
+    assert_same_runs(json.loads(finish(process)), [ocljax.run(config)], 4)
+
+
+@pytest.mark.slow
+def test_a_grid_in_two_processes(config, tmp_path):
+    document = result_of(pair("sweep", config, "--out", tmp_path / "out"))
+    assert_same_runs(document, ocljax.sweep(config).runs, 2)
+    assert ocljax.load_result(tmp_path / "out").to_dict() == document
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("streaming", ["false", "true"])
+def test_a_data_parallel_run_in_two_processes(config, streaming):
+    document = result_of(pair("run", config, f"compute.streaming={streaming}"))
+    assert_same_runs(document, [ocljax.run(config)], 2)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("victim", "resumed_by"), [(0, "two processes"), (1, "four devices")])
+def test_killing_one_process_ends_the_other_and_the_job_resumes(
+    config, tmp_path, victim, resumed_by
+):
+    longer = {
+        "method.epochs": 40,
+        "compute.chunk_steps": 5,
+        "compute.checkpoint_seconds": 0,
+        "initial.epochs": 0,
+    }
+    command = (
+        "sweep",
+        config,
+        *(f"{key}={value}" for key, value in longer.items()),
+        "--out",
+        tmp_path / "out",
+    )
+    processes = pair(*command)
+    try:
+        while not list(tmp_path.glob("out/checkpoints/*/*/manifest.json")):
+            assert processes[0].poll() is None, processes[0].communicate()
+            time.sleep(0.02)
+        processes[victim].send_signal(signal.SIGKILL)
+        processes[1 - victim].communicate(timeout=180)
+        assert processes[1 - victim].returncode != 0
+    finally:
+        for process in processes:
+            process.kill()
+            process.wait()
+    if resumed_by == "two processes":
+        document, devices = result_of(pair(*command)), 2
+    else:
+        document, devices = json.loads(finish(launch(*command, "--json", devices=4))), 4
+    assert_same_runs(document, ocljax.sweep(config, longer).runs, devices)
