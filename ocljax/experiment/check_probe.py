@@ -7,6 +7,7 @@ import jax
 import numpy as np
 
 from ocljax.core.errors import InputError
+from ocljax.core.metric_names import LOWER_IS_BETTER
 from ocljax.core.model import Weights
 from ocljax.core.rows import PADDING
 from ocljax.core.stream import Parts, Stream
@@ -14,7 +15,7 @@ from ocljax.experiment.devices import Layout
 from ocljax.experiment.plan import Plan
 from ocljax.experiment.spec import initial_spec
 from ocljax.protocols.loop import NO_LIMIT
-from ocljax.protocols.metrics import LOWER_IS_BETTER, Scored
+from ocljax.protocols.metrics import Scored
 from ocljax.protocols.scoring import predict, scored
 
 _SCORED_ROWS = 5000

@@ -60,6 +60,16 @@ def test_every_run_of_a_bundled_grid_is_valid(name):
     assert len(expand(read_config(name), {})) == RUNS[name]
 
 
+def small_distilbert(folder):
+    transformers = pytest.importorskip("transformers")
+    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "said"]
+    sizes = {"dim": 8, "hidden_dim": 8, "n_layers": 1, "n_heads": 1, "max_position_embeddings": 8}
+    config = transformers.DistilBertConfig(vocab_size=len(words), **sizes)
+    transformers.DistilBertForMaskedLM(config).save_pretrained(folder)
+    (folder / "vocab.txt").write_text("\n".join(words))
+    return folder
+
+
 def scaled_down(name, root):
     """Make the config's data, and return the overrides and the number of batches to expect."""
     source, small = name.split("-")[0], ["batch_size=4", "initial.batch_size=4", "initial.epochs=1"]
@@ -76,13 +86,15 @@ def scaled_down(name, root):
         scale = f"data.scale={0.0002 if source == 'fmow' else 0.005}"
         sized = [scale, "data.size=32", "model.weights=null", "method=NBO-1"]
         return [*small, *sized], 24 if source == "fmow" else 13
-    sized = ["data.scale=0.0002", "model.max_tokens=8", "method=NBO-1"]
+    sized = ["data.scale=0.0002", f"model.weights={small_distilbert(root)}", "method=NBO-1"]
     return [*small, *sized], 17 if source == "amazon" else 15
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", RUNS)
-def test_a_scaled_down_run_goes_from_the_command_line_to_a_result(name, tmp_path):
+def test_a_scaled_down_run_goes_from_the_command_line_to_a_result(name, tmp_path, monkeypatch):
+    # Configs with one model share what is compiled.
+    monkeypatch.setenv("OCLJAX_CACHE_DIR", str(tmp_path.parent / "benchmark-cache"))
     overrides, batches = scaled_down(name, tmp_path)
     command = [sys.executable, "-m", "ocljax", "run", name, f"data.path={tmp_path}", *overrides]
     done = subprocess.run([*command, "--json"], capture_output=True, text=True, check=False)

@@ -51,13 +51,13 @@ def test_a_shuffled_stream_fails(config, tmp_path, capsys):
 
 
 @pytest.mark.slow
-def test_civil_comments_shift_by_topic_and_not_once_shuffled():
-    data = {
-        "path": str(real_file("civil_comments_sample.csv")),
-        "target": "toxic",
-        "text": "comment_text",
-    }
-    config = {"data": data, "model": {"name": "distilbert", "freeze": True}}
-    by_topic = check(config, {"data.group": "topic"})
-    print(json.dumps(by_topic))
-    assert len(by_topic["ood"]["gaps"]) == 4
+def test_civil_comments_by_topic():
+    path = str(real_file("civil_comments_sample.csv"))
+    data = {"path": path, "target": "toxic", "text": "comment_text", "group": "topic"}
+    found = check({"data": data, "model": {"name": "distilbert", "freeze": True, "max_tokens": 64}})
+    gaps = found["ood"]["gaps"]
+    assert [gap["group"] for gap in gaps] == ["none", "gender", "race", "religion"]
+    # Half of the comments are toxic, so these models have learned something.
+    assert min(gap["validation"] for gap in gaps) > 0.6
+    assert len(found["continuity"]["gaps"]) == 15
+    assert found["continuity"]["verdict"] != "fail"
