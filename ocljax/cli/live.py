@@ -69,18 +69,20 @@ def init(
 def predict(
     file: File,
     state: State,
+    overrides: options.Overrides = None,
     out: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Write the CSV here, not to stdout.")
     ] = None,
 ) -> None:
     """Write the live model's prediction for each row of a file, as CSV."""
     from ocljax.experiment.files import write_whole
+    from ocljax.experiment.overrides import parse_overrides
     from ocljax.experiment.tables import to_csv
 
     if out and (out.is_dir() or out.resolve() == Path(file).resolve()):
         raise InputError(f"--out is {out}, which is a folder or the input. Name another file.")
     with stdout_kept_clean():
-        table = _open(state).predict(file)
+        table = _open(state).predict(file, parse_overrides(overrides or []))
     # As text, a float32 keeps its shortest spelling.
     text = to_csv(table.astype(str).where(table.notna(), "").to_dict("records"))
     if out:

@@ -33,6 +33,17 @@ def read_rows(folder: StateFolder, batch: int) -> pd.DataFrame:
         return pq.ParquetFile(file).read().to_pandas()
 
 
+def labelled_rows(folder: StateFolder, batches: Sequence[int], late: Sequence[int]) -> pd.DataFrame:
+    """The rows of `batches`, indexed by batch and row, with the `late` batches' labels in place."""
+    tables = {batch: read_rows(folder, batch).astype({"label": object}) for batch in batches}
+    rows = pd.concat(tables, names=["batch", "row"])
+    for batch in late:
+        labels = read_rows(folder, batch).set_index(["batch", "row"])["label"]
+        labels = labels[labels.index.isin(rows.index)]
+        rows.loc[labels.index, "label"] = labels.to_numpy(object)
+    return rows
+
+
 def add_cells(folder: StateFolder, batch: int, frame: Frame, names: Sequence[str]) -> None:
     """A table is kept as it was read, since each version has its own categories."""
     _add_table(folder, f"batches/{batch}/cells.parquet", {name: frame[name] for name in names})

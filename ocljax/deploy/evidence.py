@@ -4,12 +4,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from ocljax.core.metric_names import LOWER_IS_BETTER
 from ocljax.core.task import Task
 from ocljax.data.dataset import Dataset
 from ocljax.data.selection import Selection
 from ocljax.deploy.network import Network
 from ocljax.deploy.records import Mark
-from ocljax.protocols.metrics import LOWER_IS_BETTER, Scored, metrics_for
+from ocljax.protocols.metrics import Scored, metrics_for
 
 _RESAMPLES = 100
 

@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from ocljax.core.errors import InputError
+from ocljax.core.metric_names import CLASSIFICATION, REGRESSION
 from ocljax.data.encoding.fitting import Labelled, labelled
 from ocljax.data.encoding.roles import Roles
 from ocljax.data.files.matching import matching_rows
@@ -25,7 +26,6 @@ from ocljax.experiment.config import Config
 from ocljax.experiment.method_registry import MethodEntry
 from ocljax.experiment.model_registry import ModelEntry
 from ocljax.experiment.progress import Callback
-from ocljax.protocols.metrics import CLASSIFICATION, REGRESSION
 
 
 def found(folder: StateFolder, settings: Settings, callback: Callback | None) -> Event:

@@ -4,10 +4,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from ocljax.core.metric_names import LOWER_IS_BETTER
 from ocljax.deploy.evidence import Evidence, shortfall
 from ocljax.deploy.records import Check, Flips, Mark, Version
 from ocljax.deploy.settings import Live
-from ocljax.protocols.metrics import LOWER_IS_BETTER
 
 ONLINE_SCORES = 6
 """How many online scores make the recent range."""

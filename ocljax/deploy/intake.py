@@ -1,6 +1,7 @@
 """From a user's file to a stored batch."""
 
 import contextlib
+import glob
 import hashlib
 import os
 import tempfile
@@ -22,7 +23,7 @@ from ocljax.data.files.times import read_times
 from ocljax.data.pictures.files import ImageFiles
 from ocljax.data.pictures.survey import Decoding, survey
 from ocljax.data.selection import Selection
-from ocljax.deploy.batches import add_batch, add_cells, add_inputs, labels_of
+from ocljax.deploy.batches import add_batch, add_cells, add_inputs, labels_of, read_rows
 from ocljax.deploy.network import trained_inputs
 from ocljax.deploy.records import Batch
 from ocljax.deploy.settings import Settings
@@ -40,6 +41,8 @@ _DEFAULT_HOLDOUT = 0.2
 def as_file(source: Source) -> Iterator[Path]:
     """A data frame is read as the file that it would be saved as, so that both read alike."""
     if not isinstance(source, pd.DataFrame):
+        if not (Path(source).expanduser().exists() or glob.has_magic(os.fspath(source))):
+            raise InputError(f"There is no file {source}. Check its path.")
         yield Path(source)
         return
     with tempfile.TemporaryDirectory() as scratch:
@@ -179,4 +182,20 @@ def take_rows(folder: StateFolder, settings: Settings, path: Path) -> tuple[Batc
     labels = read_labels(frame, encoder, settings)
     parts = parts_of(len(version.periods), np.ones(len(frame), bool), None, settings.config)
     rows = {"id": read_ids(frame, column), "part": parts, "label": labels}
-    return store_rows(folder, settings.config, frame, encoder, x, rows), [*frame.notes, *notes]
+    batch = store_rows(folder, settings.config, frame, encoder, x, rows)
+    if not version.has_learned(batch.number):
+        notes += _overlap(
+            folder, version.periods[-settings.config.protocol["window"] :], rows["id"]
+        )
+    return batch, [*frame.notes, *notes]
+
+
+def _overlap(folder: StateFolder, batches: tuple[int, ...], ids: pa.Array) -> list[str]:
+    known = set(ids.drop_null().to_pylist())
+    counts = {batch: read_rows(folder, batch)["id"].isin(known).sum() for batch in batches}
+    return [
+        f"{count:,} rows have ids that batch {batch} holds too, and now count twice. To add labels "
+        "to earlier rows, use `ocljax label`."
+        for batch, count in counts.items()
+        if count
+    ]

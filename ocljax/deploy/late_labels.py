@@ -8,47 +8,53 @@ import pyarrow as pa
 from ocljax.core.errors import InputError
 from ocljax.data.dataset import fingerprint_of
 from ocljax.data.files.reading import read_frame
-from ocljax.deploy.batches import add_batch, read_rows
+from ocljax.deploy.batches import add_batch, labelled_rows
 from ocljax.deploy.intake import new_batch, read_ids, read_labels
-from ocljax.deploy.records import Batch
+from ocljax.deploy.records import Batch, Version
 from ocljax.deploy.settings import Settings
 from ocljax.deploy.state_folder import StateFolder
 
 
-def take_labels(folder: StateFolder, settings: Settings, path: Path) -> tuple[Batch, list[str]]:
-    """Store a file of ids and labels as a batch of its own, which the gate can hold back."""
-    encoder, column = folder.version().encoder, settings.live.id
+def take_labels(
+    folder: StateFolder, settings: Settings, path: Path
+) -> tuple[Batch | None, list[str]]:
+    """Store the labels that are new, if any, as a batch of their own for the gate to judge."""
+    version, column = folder.version(), settings.live.id
+    encoder = version.encoder
     if column is None:
         raise InputError(
             "Late labels find their rows by id, and this model has no id column. Set live.id in "
             "the config, or add live.id=COLUMN to each update and to this command."
         )
     frame = read_frame(path, [column, encoder.target.name], encoder.conventions.encoding)
-    frame.find(column, "live.id"), frame.find(encoder.target.name, "data.target")
+    frame.find(column, "live.id")
+    frame.find(encoder.target.name, "data.target")
     columns = {"id": read_ids(frame, column), "label": read_labels(frame, encoder, settings)}
     given = pa.table(columns).drop_null().to_pandas()
-    matched = given.merge(_places(folder), on="id").sort_values(["batch", "row"])
+    matched = given.merge(_stored_rows(folder, version), on="id").sort_values(["batch", "row"])
     if matched.empty:
         raise InputError(
             f"No labelled row of {frame.name} has the '{column}' of a row that `ocljax update` "
             "has stored. Check the ids, and update with the rows before labelling them."
         )
-    rows = {name: pa.array(matched[name].tolist()) for name in ("batch", "row", "label")}
-    content = fingerprint_of(repr([cells.to_pylist() for cells in rows.values()]))
-    batch = new_batch(folder, "labels", frame, content, rows["label"], encoder)
-    if batch.number == len(folder.state.batches):
-        add_batch(folder, batch, rows)
     notes = list(frame.notes)
     if strays := len(given) - len(matched):
         notes.append(f"{strays:,} labels match no row of an earlier update, and are left out.")
+    fresh = matched[matched["label"].to_numpy(object) != matched["held"].to_numpy(object)]
+    if fresh.empty:
+        return None, notes
+    rows = {name: pa.array(fresh[name].tolist()) for name in ("batch", "row", "label")}
+    # The same correction is new again once another has undone it.
+    content = fingerprint_of(repr([version.labels, *(c.to_pylist() for c in rows.values())]))
+    batch = new_batch(folder, "labels", frame, content, rows["label"], encoder)
+    if batch.number == len(folder.state.batches):
+        add_batch(folder, batch, rows)
     return batch, notes
 
 
-def _places(folder: StateFolder) -> pd.DataFrame:
-    """Each id's batch and row: the latest, if it came twice. The first model's rows are settled."""
-    found = [pd.DataFrame({"id": pd.Series(dtype=str), "batch": 0, "row": 0})]
-    for batch in folder.state.batches[1:]:
-        if batch.kind == "rows":
-            ids = read_rows(folder, batch.number)["id"].dropna().astype(str)
-            found.append(pd.DataFrame({"id": ids, "batch": batch.number, "row": ids.index}))
-    return pd.concat(found).drop_duplicates("id", keep="last")
+def _stored_rows(folder: StateFolder, version: Version) -> pd.DataFrame:
+    """Each id's latest batch and row, and the label `held` for it. The first batch is settled."""
+    numbers = [batch.number for batch in folder.state.batches if batch.kind == "rows"]
+    rows = labelled_rows(folder, numbers, version.labels).reset_index()
+    rows = rows[(rows["batch"] > 0) & rows["id"].notna()].drop_duplicates("id", keep="last")
+    return rows.astype({"id": str}).rename(columns={"label": "held"})

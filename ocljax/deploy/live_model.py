@@ -54,10 +54,10 @@ class LiveModel:
         """The version that serves."""
         return read_folder(self.path).state.serving
 
-    def predict(self, source: Source) -> pd.DataFrame:
+    def predict(self, source: Source, overrides: Overrides = None) -> pd.DataFrame:
         """A row for each input row: any id, the `prediction`, and each class's probability."""
         with as_file(source) as path:
-            table = predictions(read_folder(self.path), path)
+            table = predictions(read_folder(self.path), path, overrides)
         return table.set_axis(source.index) if isinstance(source, pd.DataFrame) else table
 
     def update(
@@ -74,7 +74,11 @@ class LiveModel:
         """Add labels to earlier batches' rows by id, and learn from them through the gate."""
         with changing(self.path) as folder, as_file(source) as path:
             settings = stored_settings(folder, overrides)
-            return learn(folder, settings, "label", *take_labels(folder, settings, path), callback)
+            batch, notes = take_labels(folder, settings, path)
+            if batch:
+                return learn(folder, settings, "label", batch, notes, callback)
+            serving = folder.state.serving
+            return Event(action="label", status="duplicate", version=serving, notes=tuple(notes))
 
     def accept(
         self, batch: int, overrides: Overrides = None, *, callback: Callback | None = None

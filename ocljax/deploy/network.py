@@ -11,6 +11,7 @@ import numpy as np
 from ocljax.core.host_rows import HostRows
 from ocljax.core.model import Weights
 from ocljax.core.rows import PyTree
+from ocljax.deploy.records import Version
 from ocljax.deploy.state_folder import StateFolder
 from ocljax.deploy.tensors import filled, load_tensors, save_tensors
 from ocljax.experiment.choices import Choice
@@ -39,22 +40,22 @@ class Network:
 
     def decide(self, outputs: np.ndarray) -> np.ndarray:
         """Class numbers, or values in the target's own units."""
-        mean, scale = np.float32(self.scaling)
+        mean, scale = np.array(self.scaling, np.float32)
         return outputs.argmax(-1) if self.classes else outputs[:, 0] * scale + mean
 
     def save(self, folder: StateFolder, version: int) -> None:
-        tree = {**self.weights._asdict(), "target_scaling": np.float32(self.scaling)}
+        tree = {**self.weights._asdict(), "target_scaling": np.array(self.scaling, np.float32)}
         save_tensors(folder, f"versions/{version}/weights.safetensors", tree)
 
 
-def load_network(
-    folder: StateFolder, version: int, config: Config, classes: int | None, x: HostRows
-) -> Network:
+def load_network(folder: StateFolder, version: Version, config: Config, x: HostRows) -> Network:
     """A version's model, for rows like `x`."""
-    tensors = load_tensors(folder, f"versions/{version}/weights.safetensors")
+    tensors = load_tensors(folder, f"versions/{version.number}/weights.safetensors")
+    names = version.encoder.target.classes
+    classes = None if names is None else len(names)
     model = build_model(config.model, classes or 1)
     like = jax.eval_shape(model.init, jax.random.key(0), _example(x))
-    mean, scale = tensors["target_scaling"].tolist()
+    mean, scale = tensors.pop("target_scaling").tolist()
     return Network(config, classes, filled(like, tensors), (mean, scale))
 
 

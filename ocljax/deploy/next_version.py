@@ -39,8 +39,7 @@ def learn(
         return event
     window, child = config.protocol["window"], _child(parent, batch, folder.state.versions)
     dataset, encoder = retained(folder, child, window, late=batch.kind == "labels")
-    classes = parent.encoder.target.classes
-    serving = load_network(folder, parent.number, config, classes and len(classes), dataset.x)
+    serving = load_network(folder, parent, config, dataset.x)
     online = evidence_on(serving, dataset, dataset.split.train[-1])
     shift = gate.shift_warning(online, parent.online)
     event = event.but(

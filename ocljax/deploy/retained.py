@@ -10,7 +10,7 @@ from ocljax.core.host_rows import HostRows
 from ocljax.data.dataset import Dataset, fingerprint_of
 from ocljax.data.encoding.encoder import Encoder
 from ocljax.data.files.labels import label_key
-from ocljax.deploy.batches import read_inputs, read_rows
+from ocljax.deploy.batches import labelled_rows, read_inputs, read_rows
 from ocljax.deploy.network import BACKBONE
 from ocljax.deploy.records import Version
 from ocljax.deploy.state_folder import StateFolder
@@ -54,37 +54,30 @@ def retained(
     """
     periods, encoder = version.periods, version.encoder
     new = max(1, len(periods) - (not late))
-    arriving = read_rows(folder, version.labels[-1]) if late else None
     wanted = {periods[0], *periods[max(0, new - window) :]}
-    wanted.update(() if arriving is None else arriving["batch"])
-    tables, inputs = [], []
-    for period, batch in enumerate(periods):
-        if batch in wanted:
-            x, encoder = read_inputs(folder, batch, encoder)
-            table = read_rows(folder, batch)
-            tables.append(table.assign(batch=batch, row=table.index, period=period))
-            inputs.append(x)
-    rows = pd.concat(tables).set_index(["batch", "row"])
-    labels = rows["label"].to_numpy(object, copy=True)
-    numbers, parts = rows["period"].to_numpy(copy=True), rows["part"].to_numpy()
-    for batch in version.labels:
-        given = read_rows(folder, batch)
-        at = rows.index.get_indexer(pd.MultiIndex.from_frame(given[["batch", "row"]]))
-        labels[at[at >= 0]] = given["label"].to_numpy(object)[at >= 0]
-        if late and batch == version.labels[-1]:
-            numbers[at[at >= 0]] = new
-    y, encoder = _targets(labels, encoder)
+    if late:
+        arriving = pd.MultiIndex.from_frame(read_rows(folder, version.labels[-1])[["batch", "row"]])
+        wanted.update(arriving.unique("batch"))
+    period_of = {batch: period for period, batch in enumerate(periods) if batch in wanted}
+    inputs = []
+    for batch in period_of:
+        x, encoder = read_inputs(folder, batch, encoder)
+        inputs.append(x)
+    rows = labelled_rows(folder, list(period_of), version.labels)
+    numbers, parts = rows.index.get_level_values("batch").map(period_of), rows["part"].to_numpy()
+    numbers = np.where(rows.index.isin(arriving), new, numbers) if late else numbers.to_numpy()
+    y, encoder = _targets(rows["label"].to_numpy(), encoder)
 
     def by_period(part: str) -> list[np.ndarray]:
         ids = np.flatnonzero(parts == part)
         ids = ids[np.argsort(numbers[ids], kind="stable")]
         return np.split(ids, np.searchsorted(numbers[ids], np.arange(1, new + 1)))
 
-    halves = (np.flatnonzero(parts == f"regression_{half}") for half in ("train", "test"))
+    train, test = (np.flatnonzero(parts == f"regression_{half}") for half in ("train", "test"))
     dataset = Dataset(
         x=Joined(inputs),
         y=y,
-        split=Split(by_period("train"), by_period("heldout"), *halves),
+        split=Split(by_period("train"), by_period("heldout"), train, test),
         classes=encoder.target.classes,
         # A frozen backbone's features are a table to the head that is trained on them.
         inputs="table" if BACKBONE in folder else encoder.inputs.kind,

@@ -26,7 +26,7 @@ def save_tensors(folder: StateFolder, name: str, tree: PyTree) -> None:
     folder.add(name, safetensors.numpy.save(by_name(tree)))
 
 
-def load_tensors(folder: StateFolder, name: str) -> Tensors:
+def load_tensors(folder: StateFolder, name: str) -> dict[str, np.ndarray]:
     return safetensors.numpy.load_file(folder.file(name))
 
 
@@ -37,18 +37,28 @@ def filled(like: PyTree, tensors: Tensors) -> PyTree:
     own values beyond the stored ones.
     """
 
+    left = dict(tensors)
+
     def fill(path: jax.tree_util.KeyPath, wanted: PyTree) -> np.ndarray:
-        stored = tensors.get(_name(path))
+        stored = left.pop(_name(path), None)
         if stored is not None and stored.shape == wanted.shape:
             return stored.astype(wanted.dtype, copy=False)
         grows = isinstance(wanted, np.ndarray) and stored is not None and stored.ndim == wanted.ndim
         if stored is None or not grows or np.greater(stored.shape, wanted.shape).any():
-            raise InputError(
-                f"The stored tensors do not fit this model and method: see '{_name(path)}'. If "
-                "your own code for them has changed, put the earlier code back."
-            )
+            raise _misfit(_name(path))
         grown = wanted.copy()
         grown[tuple(map(slice, stored.shape))] = stored
         return grown
 
-    return jax.tree.map_with_path(fill, like)
+    tree = jax.tree.map_with_path(fill, like)
+    # A model that has lost a layer or a bias would otherwise load, and predict something else.
+    if left:
+        raise _misfit(next(iter(left)))
+    return tree
+
+
+def _misfit(name: str) -> InputError:
+    return InputError(
+        f"The stored tensors do not fit this model and method: see '{name}'. If your own code for "
+        "them has changed, put the earlier code back."
+    )

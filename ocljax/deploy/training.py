@@ -73,8 +73,8 @@ def train_next(
     programs, period = _programs(plan), len(dataset.split.train) - 1
     stored = load_tensors(folder, f"versions/{parent.number}/method.safetensors")
     weights = _widened(plan, serving)
-    if any(name.startswith("trained/") for name in stored):
-        weights = filled({"trained": weights}, stored)["trained"]
+    if trained := {name: stored.pop(name) for name in list(stored) if name.startswith("trained/")}:
+        weights = filled({"trained": weights}, trained)["trained"]
     state = _started(programs, weights)
     extra = filled({"extra": _only_run(programs, state.learning.extra)}, stored)["extra"]
     carried = (extra, np.int32(parent.updates), np.int32(period))
@@ -89,11 +89,11 @@ def train_next(
             advance, state, np.int32(period), np.int32(budget), donate=True
         )
         status = _only_run(programs, status)
+        done = int(status.position) - period
         if tell:
-            done = int(status.updates) - parent.updates
-            name = plan.config.method.name
-            tell(Progress(id=str(period), name=name, phase="stream", done=done, total=0))
-        if status.position > period or status.diverged_at != HEALTHY:
+            name = f"{plan.config.method.name}, step {int(status.updates) - parent.updates:,}"
+            tell(Progress(id=str(period), name=name, phase="stream", done=done, total=1))
+        if done or status.diverged_at != HEALTHY:
             return _finished(plan, programs, state)
 
 

@@ -25,6 +25,8 @@ def history_row(event: Event) -> Sequence[str]:
 def sentences(event: Event) -> list[str]:
     if event.status == "rolled_back":
         return [f"Version {event.version} is serving."]
+    if event.batch is None:
+        return [f"Version {event.version} has all of these labels already. Nothing has changed."]
     if event.status == "duplicate":
         return [
             f"This is batch {event.batch} ({event.file}), which version {event.version} has "

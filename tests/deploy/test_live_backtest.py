@@ -2,6 +2,7 @@
 
 import jax
 import numpy as np
+import optax
 import pandas as pd
 import pytest
 import safetensors.numpy
@@ -15,6 +16,18 @@ from ocljax.experiment.courses.pds import PDSCourse
 pytestmark = pytest.mark.xdist_group("live")
 
 _DEEPER = {"model": {"name": "mlp", "hidden": [8], "batch_norm": True, "dropout": 0.1}}
+
+
+def averaged():
+    """A method that serves other weights than it trains."""
+
+    def update(learner, state, average, batches, key):
+        state, loss = learner.step(state, batches["new"], key)
+        return state, optax.incremental_update(state.weights, average, 0.1), {"loss": loss}
+
+    return ocljax.Method(
+        init=lambda learner, state: state.weights, update=update, serve=lambda state, mean: mean
+    )
 
 
 def slow(*values):
@@ -33,6 +46,7 @@ def slow(*values):
         slow("kind", {"method": {"name": "er-ace", "epochs": 2}, "data.seed": 3, "seed": 5}),
         slow("size", {"method": "MIR-1-2", "compute.streaming": True}),
         slow("kind", {"method": "fbo"}),
+        slow("size", {"method": averaged}),
     ],
 )
 def test_weights_and_online_scores_match(tmp_path, monkeypatch, target, overrides):
@@ -58,5 +72,7 @@ def test_weights_and_online_scores_match(tmp_path, monkeypatch, target, override
     online = [event.online[backtest.metric] for event in events]
     np.testing.assert_allclose(online, backtest.curves["online"], rtol=1e-6)
     stored = safetensors.numpy.load(weights(model))
+    stored |= safetensors.numpy.load_file(model.path / "versions/4/method.safetensors")
     for name, expected in by_name(states[-1]).items():
-        np.testing.assert_allclose(stored[name], expected, atol=1e-6, err_msg=name)
+        trained = stored.get(f"trained/{name}", stored[name])
+        np.testing.assert_allclose(trained, expected, atol=1e-6, err_msg=name)

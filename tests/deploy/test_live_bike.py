@@ -16,6 +16,8 @@ from ocljax.deploy.live_model import LiveModel
 
 pytestmark = pytest.mark.slow
 
+RUSH_HOURS = {"hr": [7, 8, 17, 18], "workingday": 1}
+
 # The job dies as it opens, or renames into place, the first file whose name matches.
 KILLED_AT = """
 import os, signal, sys
@@ -32,11 +34,6 @@ main()
 """
 
 
-@pytest.fixture(params=["demand", "cnt"])
-def target(request):
-    return request.param
-
-
 @pytest.fixture
 def months():
     file = Path(os.environ.get("OCLJAX_TEST_DATA", "")) / "bike_2011_2012.csv"
@@ -48,7 +45,7 @@ def months():
     return [month for _, month in rows.groupby(["yr", "mnth"])]
 
 
-def started(folder, months, target):
+def started(folder, months, target, protected=True):
     categorical = ["hr", "weekday", "weathersit"]
     data = {
         "path": written(pd.concat(months[:3]), folder.with_suffix(".csv")),
@@ -56,7 +53,7 @@ def started(folder, months, target):
         "time": "dteday",
         "features": [*categorical, "workingday", "holiday", "temp", "atemp", "hum", "windspeed"],
         "categorical": categorical,
-        "regression_set": {"hr": [7, 8, 17, 18], "workingday": 1},
+        "regression_set": RUSH_HOURS if protected else None,
     }
     config = write_config(folder.with_suffix(".yaml"), {"data": data})
     assert cli("init", config, "--state", folder)[0] == 0
@@ -71,8 +68,14 @@ def update(model, rows):
     return event
 
 
-def test_month_by_month_with_a_scrambled_month(tmp_path, months, target):
-    model, clean, frozen = (started(tmp_path / name, months, target) for name in "abc")
+def test_counts_that_outgrow_their_regression_set_are_held_back(tmp_path, months):
+    event = update(started(tmp_path / "model", months, "cnt"), months[20])
+    assert [check["name"] for check in event["checks"] if not check["passed"]] == ["regression"]
+
+
+@pytest.mark.parametrize(("target", "protected"), [("demand", True), ("cnt", False)])
+def test_month_by_month_with_a_scrambled_month(tmp_path, months, target, protected):
+    model, clean, frozen = (started(tmp_path / name, months, target, protected) for name in "abc")
     errors = {model: [], frozen: []}
     for number, month in enumerate(months[3:], 3):
         for each, kept in errors.items():
@@ -91,7 +94,6 @@ def test_month_by_month_with_a_scrambled_month(tmp_path, months, target):
             update(clean, month)
             assert event["status"] == "promoted"
             assert weights(model) == weights(clean)
-    print(cli("history", "--state", model.path)[1], [np.mean(kept) for kept in errors.values()])
     assert np.mean(errors[model]) < 0.8 * np.mean(errors[frozen])
 
 

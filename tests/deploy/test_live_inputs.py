@@ -100,6 +100,7 @@ def test_images_with_a_users_own_model(tmp_path):
     (later / "red" / "0.png").write_text("not a picture")
     with pytest.raises(InputError, match="skip_unreadable"):
         model.update(later)
+    assert model.predict(later, {"data.skip_unreadable": True}).prediction.isna().sum() == 1
     event = model.update(later, {"data.skip_unreadable": True})
     assert (event.status, event.rows, event.online["accuracy"]) == ("promoted", 19, 1)
     # The same names with other pixels are another batch.

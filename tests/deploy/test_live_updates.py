@@ -180,6 +180,18 @@ def test_late_labels_are_learned_and_then_replayed(model, twin):
         model.label(batch(7))
 
 
+def test_only_new_or_changed_late_labels_are_learned(tmp_path):
+    model = copy_of_first_version(tmp_path / "model", "size")
+    rows = batch(1)
+    with pytest.raises(InputError, match="No labelled row"):
+        model.label(batch(0))
+    model.update(rows.assign(size=rows["size"].where(rows.index < 150)))
+    changed = rows.assign(size=rows["size"] + (rows.index < 3))
+    counts = [model.label(each).labelled for each in (rows, changed, rows, changed, changed)]
+    assert counts == [50, 3, 3, 3, None]
+    assert any("count twice" in note for note in model.update(rows).notes)
+
+
 def test_scrambled_late_labels_are_held_back_too(model, twin):
     for each in (model, twin):
         each.update(batch(1).drop(columns="kind"))
