@@ -79,8 +79,13 @@ def _ood(probe: Probe, groups: Groups) -> dict[str, Any]:
     ]
     worst = max(clear or measured, key=lambda gap: gap["gap"])
     found = f"A model that has not seen '{worst['group']}' loses {_with_error(worst)} on it"
-    reason = "." if clear else ", and that is the largest gap: no shift stands out from the noise."
-    verdict = "pass" if clear else "fail"
+    if clear:
+        verdict, reason = "pass", "."
+    elif probe.is_clear(worst["gap"], worst["error"], worst["validation"], 1):
+        verdict = "unclear"
+        reason = f", which may be chance among {len(gaps)} groups. More rows would tell."
+    else:
+        verdict, reason = "fail", ", and that is the largest gap: no shift stands out from noise."
     return {"verdict": verdict, "reason": found + reason, "largest": worst["gap"], "gaps": gaps}
 
 
