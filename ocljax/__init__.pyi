@@ -14,7 +14,10 @@ from .core.per_example import fisher_diagonal as fisher_diagonal
 from .core.rows import Batch as Batch
 from .core.settings import Traced as Traced
 from .core.stream import Stream as Stream
+from .data.adapters.tfds import from_tfds as from_tfds
+from .data.adapters.wilds import from_wilds as from_wilds
 from .deploy.live_model import LiveModel as LiveModel
+from .experiment.check import check as check
 from .experiment.cost import cost as cost
 from .experiment.hosts import join_hosts as join_hosts
 from .experiment.leaderboard import leaderboard as leaderboard

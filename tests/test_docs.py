@@ -43,7 +43,7 @@ def test_grids(tmp_path, monkeypatch):
     Path("rates.yaml").write_text(blocks("grids.md", "yaml")[0])
     planned, first, extended, _ = run_commands("grids.md")
     assert "12 runs, 2 programs" in planned
-    assert "Best on the first 30%" in first
+    assert "ranks first on the first 30%" in first
     assert "18 runs" in extended
 
 

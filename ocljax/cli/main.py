@@ -47,5 +47,5 @@ def main() -> None:
         # Typer turns a KeyboardInterrupt into this status.
         if leaving.code != 130:
             raise
-        print("Stopped. With --out, the same command goes on from here.", file=sys.stderr)
+        print("Stopped. The same command goes on from whatever its folder holds.", file=sys.stderr)
         sys.exit(1)

@@ -107,12 +107,17 @@ def sweep(
 
 
 def _show_sweep(result: "Sweep", out: str | None) -> None:
+    from ocljax.experiment.leaderboard import leaderboard
     from ocljax.report.comparison import comparisons
     from ocljax.report.findings import findings
     from ocljax.report.text import leaderboard_table
 
     for comparison in comparisons(result):
         show(leaderboard_table(comparison.standings), "", *findings(comparison), "")
+    if result.select_on is None and len({run.name for run in result.runs}) < len(
+        leaderboard(result.runs)
+    ):
+        show("Tuning on the whole stream flatters the winner. select_on=0.3 tunes on its start.")
     show(f"Finished {len(result.runs)} runs in {result.seconds['total']:.1f} s.")
     show(f"See {out}/report.html." if out else "Add --out DIR to keep the results and a report.")
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from ocljax.core.errors import InputError
-from ocljax.core.metric_names import CLASSIFICATION, REGRESSION
+from ocljax.data.dataset import Inputs
 from ocljax.data.encoding.fitting import Labelled, labelled
 from ocljax.data.encoding.roles import Roles
 from ocljax.data.files.matching import matching_rows
@@ -22,10 +22,8 @@ from ocljax.deploy.retained import retained
 from ocljax.deploy.settings import Settings
 from ocljax.deploy.state_folder import StateFolder
 from ocljax.deploy.training import train_first
-from ocljax.experiment.config import Config
-from ocljax.experiment.method_registry import MethodEntry
-from ocljax.experiment.model_registry import ModelEntry
 from ocljax.experiment.progress import Callback
+from ocljax.experiment.suitability import check_suits
 
 
 def found(folder: StateFolder, settings: Settings, callback: Callback | None) -> Event:
@@ -61,7 +59,8 @@ def found(folder: StateFolder, settings: Settings, callback: Callback | None) ->
 
 def _store_first_batch(folder: StateFolder, settings: Settings) -> tuple[Batch, Version, list[str]]:
     config, rows = settings.config, _read(settings)
-    _check_suits(config, rows)
+    inputs: Inputs = "text" if rows.roles.text else "image" if rows.roles.image else "table"
+    check_suits(config, inputs, rows.target.classes is None)
     skipped: list[str] = []
     if rows.roles.image is not None:
         # Unreadable images go before the rows are split, as they do in a backtest.
@@ -98,25 +97,3 @@ def _read(settings: Settings) -> Labelled:
     if column is not None:
         frame.find(column, "live.id")
     return labelled(frame, roles, apart=list(filter(None, [column, data.get("group")])))
-
-
-def _check_suits(config: Config, rows: Labelled) -> None:
-    model, method = config.model.entry, config.method.entry
-    assert isinstance(model, ModelEntry)
-    assert isinstance(method, MethodEntry)
-    inputs = "text" if rows.roles.text else "image" if rows.roles.image else "table"
-    if inputs not in model.inputs:
-        raise InputError(
-            f"The model {config.model.name} takes {model.inputs[0]} inputs, and this data has "
-            f"{inputs} inputs. Choose another model.name from `ocljax list`."
-        )
-    if method.needs_images and (inputs != "image" or config.model.get("freeze")):
-        raise InputError(
-            f"{config.method.name} needs images and a model that is not frozen. Use "
-            f"{config.method.name[:-3]}-pl."
-        )
-    metrics = REGRESSION if rows.target.classes is None else CLASSIFICATION
-    if config.metric not in (None, *metrics):
-        raise InputError(
-            f"This is a {rows.target.task}. Set metric to one of: {', '.join(metrics)}."
-        )

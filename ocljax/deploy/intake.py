@@ -26,7 +26,7 @@ from ocljax.data.selection import Selection
 from ocljax.deploy.batches import add_batch, add_cells, add_inputs, labels_of, read_rows
 from ocljax.deploy.network import trained_inputs
 from ocljax.deploy.records import Batch
-from ocljax.deploy.settings import Settings
+from ocljax.deploy.settings import SPELLINGS, Settings
 from ocljax.deploy.state_folder import StateFolder
 from ocljax.experiment.config import Config
 from ocljax.experiment.model_registry import tokenizer_for
@@ -52,6 +52,12 @@ def as_file(source: Source) -> Iterator[Path]:
         except (pa.ArrowException, ValueError) as error:
             raise InputError(f"The data frame has a column of no single type: {error}") from None
         yield path
+
+
+def as_configured(encoder: Encoder, config: Config) -> Encoder:
+    """A later file may be ambiguous where the first was not, and the command then says how."""
+    given = {name: value for name in SPELLINGS if (value := config.data.get(name))}
+    return encoder.but(conventions=encoder.conventions.but(**given))
 
 
 def encoded(
@@ -165,7 +171,7 @@ def new_batch(
 def take_rows(folder: StateFolder, settings: Settings, path: Path) -> tuple[Batch, list[str]]:
     """Read, check and store the next batch. Also returns notes on it."""
     version, column = folder.version(), settings.live.id
-    encoder = version.encoder
+    encoder = as_configured(version.encoder, settings.config)
     frame = encoder.read(path)
     lacking = {
         encoder.time: "its rows are taken in file order",

@@ -9,7 +9,7 @@ from ocljax.core.errors import InputError
 from ocljax.data.dataset import fingerprint_of
 from ocljax.data.files.reading import read_frame
 from ocljax.deploy.batches import add_batch, labelled_rows
-from ocljax.deploy.intake import new_batch, read_ids, read_labels
+from ocljax.deploy.intake import as_configured, new_batch, read_ids, read_labels
 from ocljax.deploy.records import Batch, Version
 from ocljax.deploy.settings import Settings
 from ocljax.deploy.state_folder import StateFolder
@@ -20,7 +20,7 @@ def take_labels(
 ) -> tuple[Batch | None, list[str]]:
     """Store the labels that are new, if any, as a batch of their own for the gate to judge."""
     version, column = folder.version(), settings.live.id
-    encoder = version.encoder
+    encoder = as_configured(version.encoder, settings.config)
     if column is None:
         raise InputError(
             "Late labels find their rows by id, and this model has no id column. Set live.id in "

@@ -8,7 +8,7 @@ import pandas as pd
 from ocljax.data.encoding.encoder import Encoder
 from ocljax.data.encoding.features import Category, Features
 from ocljax.deploy.assets import stored_settings
-from ocljax.deploy.intake import encoded
+from ocljax.deploy.intake import as_configured, encoded
 from ocljax.deploy.network import BACKBONE, load_network, trained_inputs
 from ocljax.deploy.settings import Overrides
 from ocljax.deploy.state_folder import StateFolder
@@ -18,8 +18,9 @@ def predictions(folder: StateFolder, path: Path, overrides: Overrides) -> pd.Dat
     """A row for each of the file's, in its order. `attrs` has the `version` and the `notes`."""
     settings, version = stored_settings(folder, overrides), folder.version()
     config, column, classes = settings.config, settings.live.id, version.encoder.target.classes
-    frame = version.encoder.read(path)
-    x, readable, _, notes = encoded(frame, _closed(version.encoder), config)
+    encoder = as_configured(version.encoder, config)
+    frame = encoder.read(path)
+    x, readable, _, notes = encoded(frame, _closed(encoder), config)
     if BACKBONE in folder:
         x = np.concatenate(list(trained_inputs(folder, config, x)))
     network = load_network(folder, version, config, x)

@@ -17,7 +17,14 @@ Overrides: TypeAlias = Mapping[str, Any] | None
 Tolerance: TypeAlias = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 
 _SOURCES = ("table", "images")
-_ADJUSTABLE = ("live", "optimizer", "batch_size", "compute", "data.skip_unreadable")
+SPELLINGS = ("decimal", "date_order", "encoding")
+_ADJUSTABLE = (
+    "live",
+    "optimizer",
+    "batch_size",
+    "compute",
+    *(f"data.{name}" for name in ("skip_unreadable", *SPELLINGS)),
+)
 _ADJUSTABLE_IN_METHOD = ("epochs", "epochs_v", "epochs_r", "lbd", "kr_size")
 
 

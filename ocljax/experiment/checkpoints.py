@@ -40,7 +40,7 @@ class Checkpoints:
 
         def load() -> list[str]:
             nonlocal tree
-            notes = []
+            notes: list[str] = []
             for checkpoint in _complete(self.folder):
                 try:
                     tree, self._last_good = load_tree(checkpoint, like), checkpoint

@@ -46,10 +46,8 @@ class Layout:
         spreads = self.spread == "batch" and len(self.devices) > 1
         return NamedSharding(self.mesh, PartitionSpec("batch")) if spreads else None
 
-    def sharding(self, per_run: bool) -> jax.sharding.Sharding:
-        if len(self.devices) == 1:
-            return jax.sharding.SingleDeviceSharding(self.devices[0])
-        divided = per_run and self.spread == "runs"
+    def sharding(self, per_run: bool) -> NamedSharding:
+        divided = per_run and self.lanes > 1
         return NamedSharding(self.mesh, PartitionSpec("runs") if divided else PartitionSpec())
 
     def put(self, tree: PyTree, *, per_run: bool) -> PyTree:

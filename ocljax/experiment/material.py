@@ -10,7 +10,6 @@ from typing import Any
 import jax
 import numpy as np
 
-from ocljax.core.errors import InputError
 from ocljax.core.host_rows import Streamed
 from ocljax.core.stream import Stream
 from ocljax.data.dataset import Dataset, Request, fingerprint_of
@@ -18,13 +17,14 @@ from ocljax.experiment.choices import Choice, plain
 from ocljax.experiment.config import Compute, Config
 from ocljax.experiment.devices import Layout, device_bytes
 from ocljax.experiment.features import cached_features, feature_width
-from ocljax.experiment.model_registry import ModelEntry, build_whole_model, tokenizer_for
+from ocljax.experiment.model_registry import build_whole_model, tokenizer_for
+from ocljax.experiment.programs import forget_programs_of
 from ocljax.experiment.spec import is_oracle
+from ocljax.experiment.suitability import check_suits
 from ocljax.streams.arrays import assemble
 
 _RESIDENT_SHARE = 0.4
 _RESIDENT_FILE_BYTES = 2**30
-_MODELS_FOR = {"table": "mlp or linear", "text": "distilbert", "image": "resnet18"}
 
 
 class Material:
@@ -93,6 +93,9 @@ class Material:
             return self._streams[layout, streamed]
 
     def release(self) -> None:
+        for stream in self._streams.values():
+            if stream.store.is_streamed:
+                forget_programs_of(stream.store.x)
         self._streams = {}
 
 
@@ -115,18 +118,9 @@ class Library:
         if key not in self._datasets:
             self._datasets[key] = config.data.build(request)
         dataset = self._datasets[key]
-        _check_model_suits(config.model, dataset)
+        check_suits(config, dataset.inputs, dataset.task.is_regression)
         frozen = config.model if config.model.get("freeze") else None
         key += repr(plain(frozen))
         if key not in self._materials:
             self._materials[key] = Material(dataset, frozen)
         return self._materials[key]
-
-
-def _check_model_suits(model: Choice, dataset: Dataset) -> None:
-    assert isinstance(model.entry, ModelEntry)
-    if dataset.inputs not in model.entry.inputs:
-        raise InputError(
-            f"The model {model.name} takes {model.entry.inputs[0]} inputs, and this data set has "
-            f"{dataset.inputs} inputs. Set model.name to {_MODELS_FOR[dataset.inputs]}."
-        )

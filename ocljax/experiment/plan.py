@@ -146,7 +146,6 @@ def make_plan(config: Config, library: Library) -> Plan:
         )
     material = library.material(config)
     config = _resolved(config, material)
-    _check_method_suits(config, material)
     spec = run_spec(config)
     if protocol == "realtime":
         spec = dataclasses.replace(spec, complexity=_complexity(config, Shape(spec, material.host)))
@@ -157,11 +156,6 @@ def make_plan(config: Config, library: Library) -> Plan:
 
 def _resolved(config: Config, material: Material) -> Config:
     dataset, metrics = material.dataset, metrics_for(material.dataset.task)
-    if config.metric not in (None, *metrics):
-        task = "regression" if dataset.task.is_regression else "classification"
-        raise InputError(
-            f"A {task} has no {config.metric}. Set metric to one of: {', '.join(metrics)}."
-        )
     protocol = config.protocol
     if protocol.name == "realtime":
         protocol = dataclasses.replace(
@@ -173,18 +167,6 @@ def _resolved(config: Config, material: Material) -> Config:
     return dataclasses.replace(
         config, data=data, protocol=protocol, metric=config.metric or metrics[0]
     )
-
-
-def _check_method_suits(config: Config, material: Material) -> None:
-    assert isinstance(config.method.entry, MethodEntry)
-    if config.method.entry.needs_images and (material.dataset.inputs != "image" or material.frozen):
-        has = (
-            "a frozen model's features" if material.frozen else f"{material.dataset.inputs} inputs"
-        )
-        raise InputError(
-            f"{config.method.name} is FixMatch, which augments images, and this run has {has}. Use "
-            f"{config.method.name[:-3]}-pl, which pseudo-labels without augmenting."
-        )
 
 
 def _complexity(config: Config, shape: Shape) -> Fraction:

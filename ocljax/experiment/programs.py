@@ -11,6 +11,7 @@ import jax
 
 from ocljax.core.cache import cache_folder
 from ocljax.core.errors import InputError
+from ocljax.core.host_rows import Streamed
 from ocljax.core.rows import PyTree
 from ocljax.core.stream import Stream
 from ocljax.experiment.devices import Layout
@@ -75,7 +76,8 @@ class Programs:
 
     def _program(self, function: Callable[..., PyTree], arguments: PyTree, donate: bool) -> Any:
         leaves, structure = jax.tree.flatten(arguments)
-        key = (function, self.layout, structure, tuple((x.shape, x.dtype) for x in leaves))
+        rows = self.stream.store.x if self.stream.store.is_streamed else None
+        key = (rows, function, self.layout, structure, tuple((x.shape, x.dtype) for x in leaves))
         with _bookkeeping:
             lock = _locks[key]
         with lock:
@@ -90,6 +92,14 @@ class Programs:
         if (needed := program_bytes(program)) > self.memory:
             raise too_big(needed, self.memory)
         return program
+
+
+def forget_programs_of(rows: Streamed) -> None:
+    """A program that reads streamed rows holds on to them, and serves no others."""
+    with _bookkeeping:
+        for key in [key for key in _locks if key[0] is rows]:
+            del _locks[key]
+            _compiled.pop(key, None)
 
 
 def program_bytes(program: Any) -> int:

@@ -24,7 +24,7 @@ def tensorboard_logger(folder: str | os.PathLike[str]) -> Iterator[Callback]:
         from tensorboardX.record_writer import masked_crc32c
     except ImportError:
         raise InputError(
-            "Logging for TensorBoard needs tensorboardX. Run: pip install 'ocljax[tensorboard]'"
+            "Logging for TensorBoard needs tensorboardX. Run: pip install tensorboardX"
         ) from None
     root, files = as_path(folder), dict[str, _EventFile]()
 

@@ -267,7 +267,7 @@ def test_only_some_settings_can_change_later(model):
     [
         ({"method.name": "iid-offline"}, "oracle"),
         ({"method.name": "gss"}, "cannot update a live model"),
-        ({"method.name": "nbo-fm"}, "needs images"),
+        ({"method.name": "nbo-fm"}, "augments images"),
         ({"protocol.name": "realtime"}, r"protocol\.name=pds"),
         ({"data": {"source": "bike"}}, "your own files"),
         ({"model.name": "resnet18"}, "takes image inputs"),
@@ -305,3 +305,13 @@ def test_without_a_regression_set_the_id_is_no_feature_and_the_gate_still_works(
     assert len(model.predict(batch(1)[["a", "b", "shop"]])) == 200
     event = model.update(scrambled(batch(1)))
     assert (event.status, event.regression) == ("held_back", None)
+
+
+def test_a_later_files_ambiguous_dates_are_settled_on_the_command(model, twin):
+    days = pd.to_datetime([f"2025-{row % 12 + 1}-{row % 11 + 1}" for row in range(200)])
+    ambiguous = batch(1).assign(day=days.strftime("%d/%m/%Y"))
+    with pytest.raises(InputError, match="date_order"):
+        model.update(ambiguous)
+    assert model.update(ambiguous, {"data.date_order": "dmy"}).status == "promoted"
+    twin.update(batch(1).assign(day=days))
+    assert weights(model) == weights(twin)

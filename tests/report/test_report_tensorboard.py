@@ -68,5 +68,5 @@ def test_a_name_cannot_leave_the_folder(tmp_path):
 
 def test_a_missing_library_is_named(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "tensorboardX.proto.event_pb2", None)
-    with pytest.raises(InputError, match=r"ocljax\[tensorboard\]"), tensorboard_logger(tmp_path):
+    with pytest.raises(InputError, match="pip install tensorboardX"), tensorboard_logger(tmp_path):
         pass

@@ -55,7 +55,7 @@ def tfds(
         import tensorflow_datasets as package
     except ImportError:
         raise InputError(
-            "This source needs tensorflow-datasets: pip install 'ocljax[tfds]'."
+            "This source needs the tfds extra: pip install tensorflow-datasets importlib-resources"
         ) from None
     root = Path(path or package.core.constants.DATA_DIR).expanduser()
     # Loading by name would look for the data set in Google's bucket, so go by the folder.

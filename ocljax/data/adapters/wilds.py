@@ -36,9 +36,7 @@ def wilds(
     try:
         import wilds as package
     except ImportError:
-        raise InputError(
-            "This source needs the wilds package: pip install 'ocljax[wilds]'."
-        ) from None
+        raise InputError("This source needs the wilds package: pip install wilds") from None
     if name not in package.supported_datasets:
         raise unknown("WILDS data set", name, package.supported_datasets)
     try:

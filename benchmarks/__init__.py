@@ -1,0 +1,1 @@
+"""ocljax beside its peers, on the same work."""

@@ -1,0 +1,1 @@
+"""Benchmarks on the bundled bike stream."""

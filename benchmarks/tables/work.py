@@ -1,0 +1,16 @@
+"""What the contenders have in common. It imports none of their libraries."""
+
+from typing import NamedTuple
+
+GRID = {
+    "optimizer.lr": [float(f"{0.001 * 50 ** (i / 31):.4g}") for i in range(32)],
+    "seed": list(range(8)),
+}
+
+
+class Measure(NamedTuple):
+    """The stream loop's seconds, with scoring but without reading data or the initial model."""
+
+    seconds: float
+    accuracy: float
+    compile_seconds: float = 0.0
