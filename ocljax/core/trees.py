@@ -34,4 +34,10 @@ def squared_distance(a: PyTree, b: PyTree, weights: PyTree | None = None) -> jax
 
 
 def all_finite(tree: PyTree) -> jax.Array:
-    return jnp.stack([jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(tree)]).all()
+    leaves = [jnp.ravel(leaf) for leaf in jax.tree.leaves(tree)]
+    # One check for all the small leaves, since each reduction is a kernel to compile.
+    small = [leaf for leaf in leaves if leaf.size < 2**17]
+    parts = [leaf for leaf in leaves if leaf.size >= 2**17] + [
+        jnp.concatenate([jnp.zeros(1), *small])
+    ]
+    return jnp.stack([jnp.isfinite(part).all() for part in parts]).all()

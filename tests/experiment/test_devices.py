@@ -76,8 +76,8 @@ def test_killing_one_process_ends_the_other_and_the_job_resumes(
     config, tmp_path, victim, resumed_by
 ):
     longer = {
-        "method.epochs": 40,
-        "compute.chunk_steps": 5,
+        "method.epochs": 6,
+        "compute.chunk_steps": 1,
         "compute.checkpoint_seconds": 0,
         "initial.epochs": 0,
     }

@@ -131,6 +131,7 @@ def test_a_newer_format_asks_for_an_upgrade(tmp_path):
 
 @pytest.mark.parametrize("protocol", ["pds", "realtime"])
 def test_folders_of_format_1_still_open(table, tmp_path, protocol):
+    """The archive is what that format's first version wrote. Migrate it; never write it anew."""
     shutil.unpack_archive(STORED / "format-1.zip", tmp_path)
     stored, reported = ocljax.load_result(tmp_path / f"{protocol}-finished"), []
     assert (
