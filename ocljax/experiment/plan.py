@@ -161,9 +161,9 @@ def _resolved(config: Config, material: Material) -> Config:
         protocol = dataclasses.replace(
             protocol, values={**protocol.values, "warmup": dataset.warmup}
         )
-    data = dataclasses.replace(
-        config.data, values={**config.data.values, **plain(dataset.resolved)}
-    )
+    # A source that builds on another may pass on settings that it does not have itself.
+    decided = {k: v for k, v in plain(dataset.resolved).items() if k in config.data.values}
+    data = dataclasses.replace(config.data, values={**config.data.values, **decided})
     return dataclasses.replace(
         config, data=data, protocol=protocol, metric=config.metric or metrics[0]
     )
