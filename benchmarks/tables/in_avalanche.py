@@ -34,13 +34,9 @@ class Newest(ExemplarsBuffer):
 
 def realtime(data: Mapping[str, np.ndarray]) -> Measure:
     x, y = torch.as_tensor(data["stream_x"]), torch.as_tensor(data["y"])
-    rows = AvalancheDataset(
-        [torch.utils.data.TensorDataset(x, y)],
-        data_attributes=[
-            DataAttribute(y.tolist(), "targets"),
-            DataAttribute([0] * len(y), "targets_task_labels", use_in_getitem=True),
-        ],
-    )
+    # The third column is the task label that Avalanche's strategies expect.
+    table = torch.utils.data.TensorDataset(x, y, torch.zeros_like(y))
+    rows = AvalancheDataset([table], data_attributes=[DataAttribute(y.tolist(), "targets")])
     stream = benchmark_from_datasets(train=[rows]).train_stream
     model = network(x.shape[1], 0)
     strategy = Naive(

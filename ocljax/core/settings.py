@@ -65,7 +65,7 @@ class Setting:
     annotation: Any
     default: Any
 
-    @property
+    @functools.cached_property
     def traced(self) -> bool:
         return _TRACED in self._marks
 

@@ -1,6 +1,8 @@
 """A config section names a factory and gives its settings."""
 
+import functools
 import json
+import math
 import os
 import pkgutil
 from collections.abc import Callable, Mapping
@@ -31,11 +33,11 @@ class Entry:
     extra: tuple[Setting, ...] = ()
     code: str | None = None
 
-    @property
+    @functools.cached_property
     def factory(self) -> Callable[..., Any]:
         return pkgutil.resolve_name(self.target) if isinstance(self.target, str) else self.target
 
-    @property
+    @functools.cached_property
     def settings(self) -> dict[str, Setting]:
         own = {n: s for n, s in settings_of(self.factory).items() if n not in self.supplied}
         return own | {setting.name: setting for setting in self.extra}
@@ -114,6 +116,10 @@ def choose(key: str, name: str, entry: Entry, given: Mapping[str, Any]) -> Choic
 def plain(value: Any) -> Any:
     """A value in the types of JSON."""
     match value:
+        case np.ndarray() if value.dtype.kind in "iuf" and np.isfinite(value).all():
+            return value.tolist()
+        case None | bool() | int() | str():
+            return value
         case Choice():
             return value.to_dict()
         case Mapping():
@@ -125,9 +131,7 @@ def plain(value: Any) -> Any:
         case Fraction():
             return value.numerator if value.denominator == 1 else str(value)
         case float():
-            return value if np.isfinite(value) else None
-        case None | bool() | int() | str():
-            return value
+            return value if math.isfinite(value) else None
     return os.fspath(value) if isinstance(value, os.PathLike) else str(value)
 
 

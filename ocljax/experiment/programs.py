@@ -81,15 +81,16 @@ class Programs:
         with _bookkeeping:
             lock = _locks[key]
         with lock:
-            program = _compiled.get(key)
+            program, needed = _compiled.get(key, (None, 0))
             if program is None:
                 program = jit_over_runs(function, self.layout, donate).lower(*arguments).compile()
+                needed = program_bytes(program)
             with _bookkeeping:
-                _compiled[key] = program
+                _compiled[key] = program, needed
                 _compiled.move_to_end(key)
                 while len(_compiled) > _MOST_PROGRAMS:
                     _locks.pop(_compiled.popitem(last=False)[0], None)
-        if (needed := program_bytes(program)) > self.memory:
+        if needed > self.memory:
             raise too_big(needed, self.memory)
         return program
 
