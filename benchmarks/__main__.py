@@ -119,9 +119,11 @@ def main() -> None:
         np.savez(data, **arrays())
         for row in options.rows or ROWS:
             if row == "models":
-                del os.environ["JAX_DEFAULT_MATMUL_PRECISION"]
+                # The deep models choose their precision, which is the same on both sides.
+                environment = os.environ | {"JAX_DEFAULT_MATMUL_PRECISION": "default"}
                 script = Path(__file__).parent / "models" / "throughput.py"
-                subprocess.run([sys.executable, script, "--device", options.device], check=True)
+                flags = ["--device", platform, "--rounds", str(options.rounds)]
+                subprocess.run([sys.executable, script, *flags], check=True, env=environment)
                 continue
             figures[row] = compare(
                 contenders(row, options.device), data, options.rounds, row != "length"

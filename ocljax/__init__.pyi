@@ -44,6 +44,8 @@ from .methods.mir import mir as mir
 from .methods.polrs import polrs as polrs
 from .methods.pseudo_label import pseudo_label as pseudo_label
 from .methods.rwalk import rwalk as rwalk
+from .models.augment import strong_augment as strong_augment
+from .models.augment import weak_augment as weak_augment
 from .models.densenet import densenet121 as densenet121
 from .models.distilbert import distilbert as distilbert
 from .models.linen import from_linen as from_linen
@@ -53,12 +55,14 @@ from .models.nnx import from_nnx as from_nnx
 from .models.resnet import resnet18 as resnet18
 from .models.resnet import resnet50 as resnet50
 from .models.resnet import slim_resnet18 as slim_resnet18
+from .models.tokenizer import tokenize as tokenize
 from .protocols.cost import measure_cost as measure_cost
 from .protocols.initial import fit as fit
 from .protocols.metrics import Scored as Scored
 from .protocols.pds import pds as pds
 from .protocols.realtime import realtime as realtime
 from .report.html import write_report as write_report
+from .report.tensorboard import tensorboard_logger as tensorboard_logger
 from .streams.arrays import make_stream as make_stream
 from .streams.divergence import epsilon_kl as epsilon_kl
 from .streams.divergence import shift_schedule as shift_schedule

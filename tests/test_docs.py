@@ -1,11 +1,16 @@
 """The manual's examples run, and its links lead somewhere."""
 
+import doctest
 import re
 import shlex
 from pathlib import Path
 
+import jax
+import numpy as np
 import pytest
 from tiny import cli
+
+import ocljax
 
 ROOT = Path(__file__).parents[1]
 
@@ -51,9 +56,28 @@ def test_reference():
     assert list(run_python("reference.md")["curves"]) == ["batch", "online", "windowed", "blind"]
 
 
-@pytest.mark.parametrize(
-    "page", [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")], ids=lambda p: p.name
-)
+def test_your_own_module():
+    model, key, x = run_python("models.md")["model"], jax.random.key(0), np.ones((3, 8), "float32")
+    outputs, _ = model.apply(model.start(key, x), x, np.ones(3, bool), key)
+    assert outputs.shape == (3, 4)
+
+
+def test_the_divergence_example():
+    example = next(block for block in blocks("benchmarks.md", "python") if ">>>" in block)
+    test = doctest.DocTestParser().get_doctest(example, {"ocljax": ocljax}, "example", None, 0)
+    assert doctest.DocTestRunner().run(test) == (0, 2)
+
+
+PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda p: p.name)
+def test_only_public_names_are_shown(page):
+    names = set(re.findall(r"(?<![\w/-])ocljax\.(?!json\b)([A-Za-z]\w*)", page.read_text()))
+    assert names <= {*ocljax.__all__, "testing"}
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda p: p.name)
 def test_links(page):
     targets = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text())
     assert [target for target in targets if not (page.parent / target).exists()] == []

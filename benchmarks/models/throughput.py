@@ -27,11 +27,7 @@ from rich.console import Console
 from rich.table import Table
 
 import ocljax
-from ocljax.models.densenet import densenet121
-from ocljax.models.distilbert import distilbert
 from ocljax.models.distilbert_config import BASE
-from ocljax.models.resnet import resnet18
-from ocljax.models.tokenizer import tokenize
 from ocljax.protocols.loop import NO_LIMIT
 
 COMMENTS = "civil_comments_sample.csv"
@@ -64,7 +60,7 @@ def make_data(row: Row, count: int, folder: Path) -> tuple[np.ndarray, np.ndarra
         return images, rng.integers(0, CLASSES, count)
     table = pd.read_csv(folder / COMMENTS)
     table = table.iloc[np.resize(rng.permutation(len(table)), count)]
-    return tokenize(table.comment_text.tolist(), BASE, MAX_TOKENS), np.array(table.toxic)
+    return ocljax.tokenize(table.comment_text.tolist(), BASE, MAX_TOKENS), np.array(table.toxic)
 
 
 def ocljax_periods(
@@ -72,11 +68,11 @@ def ocljax_periods(
 ) -> Callable[[], None]:
     """A function that trains on the next period each time that it is called."""
     if row.side:
-        factory = {"resnet18": resnet18, "densenet121": densenet121}[row.architecture]
+        factory = getattr(ocljax, row.architecture)
         classes, model = CLASSES, factory(CLASSES, None, precision=precision)
         optimizer = optax.adam(1e-4)
     else:
-        classes, model = 2, distilbert(2, precision=precision)
+        classes, model = 2, ocljax.distilbert(2, precision=precision)
         optimizer = optax.chain(optax.clip_by_global_norm(1), optax.adamw(1e-5, weight_decay=0.01))
     stream = ocljax.make_stream(x, y, period, classes=classes, holdout=0.0)
     protocol = ocljax.pds(model, ocljax.nbo(1), optimizer, batch_size=batch_size, alpha=1.0)

@@ -105,9 +105,11 @@ def _with_pseudo_labels(base: MethodEntry, suffix: str) -> MethodEntry:
         method = dataclasses.replace(base.factory(**own), epochs=epochs_r)
         if suffix == "-pl":
             return pseudo_label(method, epochs_v, threshold=threshold)
-        from ocljax.models.augment import strong, weak
+        from ocljax.models.augment import strong_augment, weak_augment
 
-        return pseudo_label(method, epochs_v, threshold=threshold, weak=weak, strong=strong)
+        return pseudo_label(
+            method, epochs_v, threshold=threshold, weak=weak_augment, strong=strong_augment
+        )
 
     wrapper = settings_of(pseudo_label)
     settings = [

@@ -27,13 +27,13 @@ VISIBLE_MEAN = (0.059183, 0.088619, 0.104145)
 VISIBLE_SD = (0.022926, 0.031880, 0.051458)
 
 
-def weak(key: jax.Array, x: jax.Array) -> jax.Array:
+def weak_augment(key: jax.Array, x: jax.Array) -> jax.Array:
     """A horizontal flip."""
     check_images(x, "FixMatch")
     return flip(key, x)
 
 
-def strong(key: jax.Array, x: jax.Array) -> jax.Array:
+def strong_augment(key: jax.Array, x: jax.Array) -> jax.Array:
     """`strong_rgb` for uint8 images, and `strong_multispectral` for floats."""
     check_images(x, "FixMatch")
     return (strong_rgb if x.dtype == jnp.uint8 else strong_multispectral)(key, x)

@@ -99,7 +99,7 @@ def test_cutout_fills_a_square():
 
 def test_weak_mirrors_about_half_of_the_images():
     x = RNG.integers(0, 256, (200, 4, 5, 3), np.uint8)
-    y = np.asarray(augment.weak(KEY, x))
+    y = np.asarray(augment.weak_augment(KEY, x))
     mirrored, kept = ((y == other).all((1, 2, 3)) for other in (x[:, :, ::-1], x))
     assert (mirrored ^ kept).all()
     assert 75 < mirrored.sum() < 125
@@ -127,7 +127,7 @@ def test_crops_take_seven_eighths_from_anywhere():
     ids=["rgb", "grey", "8 bands", "2 bands"],
 )
 def test_strong_follows_the_key_and_treats_each_image_apart(image, fill):
-    x, strong = np.stack([image] * 16), jax.jit(augment.strong)
+    x, strong = np.stack([image] * 16), jax.jit(augment.strong_augment)
     y = np.asarray(strong(KEY, x))
     assert (y.shape, y.dtype) == (x.shape, x.dtype)
     assert np.isfinite(y).all()
@@ -147,9 +147,9 @@ def test_the_accelerators_form_of_strong_rgb_gives_the_same_images(monkeypatch):
 @pytest.mark.parametrize(
     ("function", "x", "message"),
     [
-        (augment.weak, np.zeros((2, 5), np.int32), "needs images"),
-        (augment.strong, {"a": np.zeros((2, 5))}, "needs images"),
-        (augment.strong, np.zeros((2, 5, 5, 4), np.uint8), "3 channels"),
+        (augment.weak_augment, np.zeros((2, 5), np.int32), "needs images"),
+        (augment.strong_augment, {"a": np.zeros((2, 5))}, "needs images"),
+        (augment.strong_augment, np.zeros((2, 5, 5, 4), np.uint8), "3 channels"),
         (augment.strong_multispectral, PIXELS[None], "floats"),
     ],
 )
