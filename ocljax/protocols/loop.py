@@ -47,6 +47,15 @@ def run_steps(
     return jax.lax.fori_loop(0, ceil_div(jnp.asarray(stop - start), chunk), run_chunk, carry)
 
 
+def count_after(count: jax.Array, earlier: jax.Array) -> jax.Array:
+    """`count`, which is not negative, in a form that must wait for the scalar `earlier`.
+
+    A loop of that length can then overwrite what `earlier` was computed from. Without the wait,
+    XLA gives the loop a copy, and a CPU ignores `optimization_barrier`.
+    """
+    return jnp.maximum(count, -(earlier > 0).astype(count.dtype))
+
+
 def stop_after(cursor: jax.Array, budget: Index) -> jax.Array:
     """`cursor + budget`, without overflow."""
     return cursor + jnp.minimum(budget, NO_LIMIT - cursor)

@@ -32,7 +32,7 @@ from ocljax.protocols.learning import (
     pick_all,
     step_key,
 )
-from ocljax.protocols.loop import AHEAD, run_steps
+from ocljax.protocols.loop import AHEAD, count_after, run_steps
 from ocljax.protocols.metrics import Scored
 from ocljax.protocols.scoring import predict_batch, scored
 from ocljax.protocols.timetable import Timetable, job_numbers, timetable
@@ -136,6 +136,7 @@ class Realtime:
                 0, count, predict_next, (learning, predictions)
             )
             if self.trainer.method.steps > 0:
+                job = job._replace(steps=count_after(job.steps, predictions[0, 0]))
                 learning, memory = self._train(state, stream, learning, memory, job)
             return learning, memory, predictions
 
@@ -236,10 +237,10 @@ class Realtime:
             at = job.batch / self.batches(stream)
             return self.trainer.update(learner, learning, batches, job.keys[step], at)
 
-        learning = jax.lax.fori_loop(0, job.steps, update, learning)
+        before, learning = learning.updates, jax.lax.fori_loop(0, job.steps, update, learning)
 
         (incoming,) = pools["new"]
-        trained = jnp.where(job.steps > 0, rows, PADDING)
+        trained = jnp.where(learning.updates > before, rows, PADDING)
         offer = Offer(
             learner=learner,
             weights=learning.train.weights,
