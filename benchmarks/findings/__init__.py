@@ -1,0 +1,1 @@
+"""The papers' findings, tested on small public data sets."""
