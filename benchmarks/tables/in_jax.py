@@ -1,4 +1,7 @@
-"""Real-time ER as one bare `lax.scan`: the floor for the engine's own overhead."""
+"""Real-time ER as one bare `lax.scan`: the floor for the engine's own overhead.
+
+It shares ocljax's matrix product, so that only the loops differ.
+"""
 
 import time
 from collections.abc import Mapping
@@ -10,14 +13,15 @@ import numpy as np
 import optax
 
 from benchmarks.tables.work import Measure
+from ocljax.models.dense import product
 
 OPTIMIZER = optax.sgd(0.02, momentum=0.9)
 
 
 def forward(params: Any, x: jax.Array) -> jax.Array:
     for w, b in params[:-1]:
-        x = jax.nn.relu(x @ w + b)
-    return x @ params[-1][0] + params[-1][1]
+        x = jax.nn.relu(product(x, w) + b)
+    return product(x, params[-1][0]) + params[-1][1]
 
 
 @jax.jit

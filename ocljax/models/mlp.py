@@ -1,16 +1,12 @@
 """Dense networks, for tables."""
 
-from functools import partial
-
 import flax.linen as nn
 import jax
 
 from ocljax.core.model import Model
 from ocljax.core.settings import BelowOne, Size, checked
+from ocljax.models.dense import Dense
 from ocljax.models.linen import from_linen
-
-# PyTorch's default, so that rates tuned there carry over.
-Dense = partial(nn.Dense, kernel_init=nn.initializers.variance_scaling(1 / 3, "fan_in", "uniform"))
 
 
 class MLP(nn.Module):

@@ -16,7 +16,7 @@ from ocljax.core.settings import Size, checked
 from ocljax.models import cropping
 from ocljax.models.backbone import with_head
 from ocljax.models.convolution import Convolution
-from ocljax.models.mlp import Dense
+from ocljax.models.dense import Dense
 from ocljax.models.precision import Precision, compute_dtype, on_cpu, widened
 from ocljax.models.pretrained import load_backbone
 
