@@ -37,7 +37,7 @@ CLASSES = 10
 
 @dataclass(frozen=True)
 class Row:
-    """A workload. `steps` is a round's length on a CPU, and `side` is an image's."""
+    """A workload. `steps` is a round on a CPU: the chunk that `ocljax run` settles on there."""
 
     architecture: str
     batch_size: int
@@ -47,9 +47,9 @@ class Row:
 
 ROWS = {
     "distilbert": Row("distilbert", 16, 2),
-    "resnet18-64": Row("resnet18", 16, 10, 64),
-    "resnet18-224": Row("resnet18", 8, 4, 224),
-    "densenet121-224": Row("densenet121", 8, 3, 224),
+    "resnet18-64": Row("resnet18", 16, 8, 64),
+    "resnet18-224": Row("resnet18", 8, 8, 224),
+    "densenet121-224": Row("densenet121", 8, 4, 224),
 }
 
 
@@ -158,7 +158,7 @@ def parse() -> argparse.Namespace:
     parser.add_argument("--rows", nargs="+", choices=ROWS, default=list(ROWS))
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--precision", choices=["float32", "bfloat16"], help="for both sides")
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=6)
     parser.add_argument("--steps", type=int, help="in a round")
     parser.add_argument("--batch-size", type=int)
     parser.add_argument("--json", type=Path, help="a file to write the results to")

@@ -18,6 +18,9 @@ from ocljax.experiment.interrupts import Interrupted
 from ocljax.experiment.programs import Programs
 
 _CHUNK_SECONDS = 0.5
+# On a CPU each call maps its working memory anew, which can cost a fifth of a deep model's step.
+# So slow steps share a call, for as long as a job can still stop within a scheduler's 30 s notice.
+_FEW_STEPS, _SLOW_CHUNK_SECONDS = 8, 16
 
 
 @dataclass(frozen=True)
@@ -115,8 +118,9 @@ def with_keys_of(like: PyTree, tree: PyTree) -> PyTree:
 
 def _paced(budget: int, seconds: float, updates: int) -> int:
     """Aim at chunks long enough to hide the host, and short enough to stop promptly."""
-    if seconds > 4 * _CHUNK_SECONDS:
+    if seconds > (_SLOW_CHUNK_SECONDS if budget <= _FEW_STEPS else 4 * _CHUNK_SECONDS):
         return max(budget // 2, 1)
     # A chunk that ended early says nothing of how long a full one takes.
     was_full = updates == 0 or 2 * updates >= budget
-    return min(2 * budget, 2**16) if was_full and seconds < _CHUNK_SECONDS else budget
+    short = _SLOW_CHUNK_SECONDS / 2 if 2 * budget <= _FEW_STEPS else _CHUNK_SECONDS
+    return min(2 * budget, 2**16) if was_full and seconds < short else budget

@@ -43,7 +43,22 @@ def matmul(x: jax.Array, kernel: jax.Array, stride: int) -> jax.Array:
     if size > 1 and x.size // x.shape[-1] > features * stride**2:
         return _spatial(x, kernel, stride)
     patches = _patches(x, size, stride)
-    return (_flat(patches) @ _flat(kernel)).reshape(*patches.shape[:3], features)
+    return _product(_flat(patches), _flat(kernel)).reshape(*patches.shape[:3], features)
+
+
+@jax.custom_vjp
+def _product(patches: jax.Array, kernel: jax.Array) -> jax.Array:
+    return patches @ kernel
+
+
+def _product_backward(saved: Pair, dy: jax.Array) -> Pair:
+    patches, kernel = saved
+    dx = dy @ kernel.T
+    # Unless the kernel's update has to wait for `dx`, XLA copies the kernel at every step.
+    return dx, _summed_outer(patches, dy) + 0 * dx[0, 0]
+
+
+_product.defvjp(lambda patches, kernel: (patches @ kernel, (patches, kernel)), _product_backward)
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(2,))
