@@ -10,6 +10,7 @@ from pathlib import Path
 import pandas as pd
 
 from benchmarks.findings.studies import STUDIES
+from benchmarks.findings.tables import draw_trade_offs, markdown, tables
 from benchmarks.findings.tuning import tuned_runs
 
 
@@ -26,12 +27,14 @@ def main() -> None:
         parser.error(f"{options.study} runs on {', '.join(known)}, not on {', '.join(wrong)}")
     if options.data is None and set(streams) != {"bike"}:
         parser.error("only the bike stream is bundled; give the others' folder as --data")
-    frames = {
-        name: tuned_runs(study(name, options.data), options.out / options.study / name)
-        for name in streams
-    }
+    out = options.out / options.study
+    frames = {name: tuned_runs(study(name, options.data), out / name) for name in streams}
     runs = pd.concat(frames, names=["stream"]).reset_index("stream")
-    runs.to_csv(options.out / f"{options.study}.csv", index=False)
+    runs.to_csv(out / "runs.csv", index=False)
+    for title, cells in tables(options.study, runs).items():
+        print(f"\n{title}\n\n{markdown(cells)}")
+    if options.study == "methods":
+        draw_trade_offs(runs, out / "trade-offs.png")
 
 
 if __name__ == "__main__":

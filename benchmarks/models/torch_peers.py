@@ -14,6 +14,7 @@ import transformers
 from ocljax.models.vision import IMAGENET_MEAN, IMAGENET_SD
 
 CORES = torch.get_num_threads()
+TRIAL_SECONDS = 2  # With less, noise can pick a slower arrangement.
 
 
 @dataclass(frozen=True)
@@ -45,8 +46,8 @@ def fastest(peers: dict[str, Peer], rows: np.ndarray, trials: int) -> tuple[str,
     """The quickest of `peers`, at its best number of threads."""
 
     def best_time(candidate: tuple[str, Peer]) -> float:
-        times = []
-        for _ in range(trials):
+        times: list[float] = []
+        while len(times) < trials or sum(times) < TRIAL_SECONDS:
             start = time.perf_counter()
             candidate[1](rows)
             times.append(time.perf_counter() - start)
