@@ -4,6 +4,7 @@ Run it with nothing else on the machine. docs/performance.md describes the metho
 """
 
 import argparse
+import compileall
 import json
 import os
 import subprocess
@@ -112,6 +113,8 @@ def main() -> None:
     )
     from benchmarks.tables.in_ocljax import arrays
 
+    # As pip has done for the peers. An editable install may have no bytecode.
+    compileall.compile_dir(Path(__file__).parents[1] / "ocljax", quiet=1)
     rate, figures = matmul_rate(), {}
     print(f"This machine multiplies matrices at {rate / 1e9:.0f} GFLOP/s.")
     with tempfile.TemporaryDirectory() as folder:
