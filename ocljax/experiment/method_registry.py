@@ -61,7 +61,13 @@ METHODS = {
     "maxloss": MethodEntry(maxloss, label="MaxLoss", notation=("epochs", "kr_size")),
     "gem-pds": MethodEntry(gem_pds, label="GEM-PDS", notation=("epochs", "kr_size")),
     "l2reg": MethodEntry(l2reg, label="L2Reg", notation=("epochs", "lbd")),
-    "ewc": MethodEntry(ewc, label="EWC", notation=("epochs", "lbd", "kr_size")),
+    "ewc": MethodEntry(
+        ewc,
+        label="EWC",
+        notation=("epochs", "lbd", "kr_size"),
+        # Streams use SGD, which overshoots a stiff penalty that Adam would scale down.
+        realtime_defaults={"lbd": 0.01},
+    ),
     "er": MethodEntry(er, label="ER", published=Fraction(1)),
     "er-ace": MethodEntry(er_ace, label="ER-ACE", published=Fraction(1)),
     "lwf": MethodEntry(lwf, label="LwF", published=Fraction(4, 3)),
