@@ -4,10 +4,12 @@ A small model passes over all of it, and ResNet-18 over its start. It needs Linu
 """
 
 import contextlib
+import multiprocessing
 import re
 import tempfile
 import threading
 import time
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import flax.linen as nn
@@ -45,14 +47,16 @@ def write_store(folder: Path) -> Path:
     return folder / "manifest.csv"
 
 
-def watch_memory(peaks: list[int]) -> None:
+def watch_memory(sizes: list[int]) -> None:
     while True:
         found = re.findall(r"RssAnon:\s+(\d+)", Path("/proc/self/status").read_text())
-        peaks[-1] = max(peaks[-1], 1024 * int(found[0]))
+        sizes.append(1024 * int(found[0]))
         time.sleep(0.05)
 
 
 def measure(manifest: Path, model: object, batch_size: int, seconds: float) -> str:
+    sizes: list[int] = []
+    threading.Thread(target=watch_memory, args=(sizes,), daemon=True).start()
     data = {"source": "images", "path": manifest, "verify": "exists"}
     plan = plan_run(
         {"data": data, "protocol": "realtime", "model": model, "batch_size": batch_size}
@@ -70,22 +74,21 @@ def measure(manifest: Path, model: object, batch_size: int, seconds: float) -> s
     elapsed, waited, batches = np.subtract(marks[-1], marks[0])
     return (
         f"{batches:.0f} batches of a {plan.material.input_bytes / 1e9:.2f} GB store in "
-        f"{elapsed:.0f} s, waiting for rows {waited / elapsed:.1%} of the time"
+        f"{elapsed:.0f} s, waiting for rows {waited / elapsed:.1%} of the time. "
+        f"The process's own memory peaked at {max(sizes) / 1e9:.2f} GB."
     )
 
 
 def main() -> None:
-    peaks = [0]
-    threading.Thread(target=watch_memory, args=(peaks,), daemon=True).start()
     with tempfile.TemporaryDirectory() as folder:
         manifest = write_store(Path(folder))
         for name, *settings in (
             ("A small model", Small, 64, np.inf),
             ("ResNet-18", {"name": "resnet18", "weights": None}, 4, RESNET_SECONDS),
         ):
-            peaks.append(0)
-            found = measure(manifest, *settings)
-            print(f"{name}: {found}. The process's own memory peaked at {peaks[-1] / 1e9:.2f} GB.")
+            # A process of its own has a peak of its own.
+            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+                print(f"{name}: {pool.submit(measure, manifest, *settings).result()}")
 
 
 if __name__ == "__main__":
