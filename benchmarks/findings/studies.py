@@ -52,6 +52,11 @@ def stream(name: str, folder: Path) -> dict:
     return shared | {"data": data, "model": {"name": "resnet18", "freeze": True}}
 
 
+def adam_rates(name: str) -> tuple[float, ...]:
+    """DistilBERT's wide head does best at lower rates than the other models."""
+    return (1e-5, 3e-5, 1e-4, 3e-4, 1e-3) if name == "tweets" else (1e-4, 3e-4, 1e-3, 3e-3, 1e-2)
+
+
 def methods(name: str, folder: Path) -> Study:
     """Findings 1 to 3."""
     epochs, alpha = (3, 0.2) if name == "tweets" else (10, 0.5)
@@ -62,7 +67,7 @@ def methods(name: str, folder: Path) -> Study:
     chosen += [{"name": "ewc", "lbd": lbd, "fisher_every": every} for lbd in (0.01, 0.1)]
     variants = [{"method": "fbo"}, *({"method": one | {"epochs": epochs}} for one in chosen)]
     config = stream(name, folder) | {"protocol": {"name": "pds", "alpha": alpha}}
-    return Study(config, variants, (1e-4, 3e-4, 1e-3, 3e-3, 1e-2))
+    return Study(config, variants, adam_rates(name))
 
 
 def unlabelled(name: str, folder: Path) -> Study:
@@ -70,7 +75,7 @@ def unlabelled(name: str, folder: Path) -> Study:
     epochs = 3 if name == "tweets" else 10
     chosen = ["FBO", f"NBO-{epochs}", *(f"NBO-PL-{virtual}-{epochs}" for virtual in (0, 1, 10))]
     config = stream(name, folder) | {"protocol": {"name": "pds", "alpha": 0.1}}
-    return Study(config, [{"method": one} for one in chosen], (1e-4, 3e-4, 1e-3, 3e-3, 1e-2))
+    return Study(config, [{"method": one} for one in chosen], adam_rates(name))
 
 
 def fixmatch(name: str, folder: Path) -> Study:
