@@ -1,5 +1,7 @@
 """The `ocljax` command. Commands import JAX only when they run, so that help is instant."""
 
+import atexit
+import gc
 import logging
 import sys
 from typing import Annotated
@@ -53,6 +55,10 @@ _HANDLER = _ToStderr()
 
 
 def main() -> None:
+    # Importing JAX and tracing make a million lasting objects. Searching them for garbage again and
+    # again, and once more at the exit, would take a fifth of a short job.
+    gc.set_threshold(20_000)
+    atexit.register(gc.freeze)
     logging.getLogger("ocljax").addHandler(_HANDLER)
     logging.getLogger("ocljax").setLevel(logging.INFO)
     logging.getLogger("ocljax").propagate = False

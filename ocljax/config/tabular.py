@@ -10,12 +10,10 @@ from ocljax.config.metrics import metric_for
 from ocljax.core.errors import InputError
 from ocljax.core.task import Task
 from ocljax.data.dataset import Tabular
-from ocljax.data.encode.basis import code_counts
-from ocljax.data.encode.encoder import Encoder
-from ocljax.data.encode.features import Features
 
 if TYPE_CHECKING:
     from ocljax.config.schema import Config
+    from ocljax.data.encode.encoder import Encoder
 
 TRY_TABULAR = "The model is mlp, the default. On a table, model=tabular is usually more accurate."
 
@@ -53,15 +51,15 @@ def optimizer_changes(model: Choice, protocol: Choice) -> Mapping[str, Any]:
     return _BY_PERIOD if protocol.entry.by_period else _IN_REAL_TIME
 
 
-def completed(config: "Config", task: Task, encoder: Encoder | None) -> "Config":
+def completed(config: "Config", task: Task, encoder: "Encoder | None") -> "Config":
     """With what was left to the data filled in. Doing so again changes nothing."""
     model, width = config.model, encoder.beside.width if encoder and encoder.beside else 0
     if not is_tabular(model):
         is_set = model.values.get("table_width", width) == width
         return config if is_set else dataclasses.replace(config, model=model.but(table_width=width))
     metric, loss, weights = str(metric_for(config.metric, task)), config.loss, config.class_weight
-    if encoder and isinstance(encoder.inputs, Features):
-        model = model.but(categories=code_counts(encoder.inputs))
+    if encoder and encoder.code_counts is not None:
+        model = model.but(categories=encoder.code_counts)
     elif model["categories"]:
         raise InputError(
             "model.categories is found from a table's columns, and this data is arrays of "

@@ -21,8 +21,6 @@ from ocljax.core.store import Store
 from ocljax.core.stream import Extent, Length, Parts, Stream
 from ocljax.data.dataset import Dataset, Request, Tabular
 from ocljax.data.delays import read_delays
-from ocljax.data.encode.basis import TabularRows, numbers_as_rows
-from ocljax.data.encode.suspects import imbalance_note
 from ocljax.data.split.cutting import Cut
 from ocljax.runner.features import cached_features, feature_width
 from ocljax.runner.placement import Layout, device_bytes
@@ -34,6 +32,7 @@ _RESIDENT_SHARE = 0.4
 _RESIDENT_FILE_BYTES = 2**30
 _SPARE_BYTES = 2**26
 _MOST_SLICES = 10_000
+_NEARLY_ALL = 0.9
 _FEWEST, _CHEAP = 1024, 2**16
 
 
@@ -87,7 +86,18 @@ class RunData:
 
     @functools.cached_property
     def imbalance(self) -> str | None:
-        return imbalance_note(self.dataset.y, self.dataset.classes)
+        """A warning for a run that is scored by accuracy."""
+        y, classes = self.dataset.y, self.dataset.classes
+        if not classes or len(classes) < 2:
+            return None
+        counts = np.bincount(y[~np.isnan(y)].astype(int), minlength=1)
+        if counts.max() <= _NEARLY_ALL * counts.sum():
+            return None
+        return (
+            f"{counts.max() / counts.sum():.1%} of the labels are '{classes[counts.argmax()]}', so "
+            "always answering that has as high an accuracy. If the other classes matter, set "
+            "metric to balanced_accuracy or macro_f1."
+        )
 
     @functools.cached_property
     def identity(self) -> str:
@@ -201,8 +211,12 @@ def _extended(array: np.ndarray, length: int, fill: Any = 0) -> np.ndarray:
     return extended
 
 
-def _as_numbers(dataset: Dataset, tabular: Tabular) -> Dataset:
-    """For a source that gives arrays, and knows nothing of their columns."""
+def _as_tabular(dataset: Dataset, tabular: Tabular) -> Dataset:
+    """A source that gives arrays knows nothing of their columns, so they are taken as numbers."""
+    from ocljax.data.encode.basis import TabularRows, numbers_as_rows  # It imports pandas.
+
+    if isinstance(dataset.x, TabularRows):
+        return dataset
     x = np.asarray(dataset.x[np.arange(len(dataset.y))]).reshape(len(dataset.y), -1)
     rows = numbers_as_rows(x, fitting_rows(dataset), dataset.times if tabular.calendar else None)
     fingerprint = fingerprint_of(dataset.fingerprint, *rows.arrays)
@@ -239,7 +253,7 @@ class DataCache:
         frozen = config.model if config.model.get("freeze") else None
         key += frozen.text if frozen else ""
         if key not in self._data:
-            if request.tabular and not isinstance(dataset.x, TabularRows):
-                dataset = _as_numbers(dataset, request.tabular)
+            if request.tabular:
+                dataset = _as_tabular(dataset, request.tabular)
             self._data[key] = RunData(dataset, frozen, request.delays)
         return self._data[key]

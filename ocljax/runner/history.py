@@ -9,7 +9,6 @@ from ocljax.config.schema import Config
 from ocljax.config.tabular import is_tabular
 from ocljax.config.traced import traced_config
 from ocljax.core.randomness import seed_of
-from ocljax.data.encode.basis import TabularRows
 from ocljax.data.encode.label_history import Arrivals, Beside, label_history
 from ocljax.runner.data import RunData, fitting_rows
 from ocljax.storage.cache import fingerprint_of
@@ -21,6 +20,8 @@ def history_key(config: Config, data: RunData) -> tuple[Any, ...] | None:
     # Between tasks the last label gives the task away, and a test set has no last label.
     if not is_tabular(config.model) or protocol.entry.by_period or dataset.split.tasks:
         return None
+    from ocljax.data.encode.basis import TabularRows  # It imports pandas.
+
     if not config.model["history"] or not isinstance(dataset.x, TabularRows):
         return None
     seed = config.seed if protocol["alpha"] < 1 else None
@@ -29,11 +30,11 @@ def history_key(config: Config, data: RunData) -> tuple[Any, ...] | None:
 
 def with_history(config: Config, data: RunData) -> RunData:
     dataset, stream = data.dataset, data.host
-    assert isinstance(dataset.x, TabularRows)
+    rows: Any = dataset.x
     arrivals, fitting = _arrivals(config, data), fitting_rows(dataset)
-    history = label_history(dataset.x, stream.store.y, stream.task.classes, arrivals, fitting)
+    history = label_history(rows, stream.store.y, stream.task.classes, arrivals, fitting)
     fingerprint = fingerprint_of(dataset.fingerprint, history)
-    x = Beside(dataset.x, history)
+    x = Beside(rows, history)
     dataset = dataclasses.replace(dataset, x=x, fingerprint=fingerprint)
     return RunData(dataset, delay_column=data.delay_column)
 

@@ -25,7 +25,7 @@ from ocljax.runner.plan import Plan
 from ocljax.runner.programs import Programs
 from ocljax.runner.progress import Callback, Interrupted, Progress, StopRun
 from ocljax.runner.snapshots import Snapshot, Snapshots, lane_of
-from ocljax.runner.tracing import WEIGHTS
+from ocljax.runner.tracing import WEIGHTS, ProgramKey
 from ocljax.storage.arrays import Arrays, filled, under
 from ocljax.storage.checkpoints import Checkpoints
 from ocljax.storage.program_cache import use_program_cache
@@ -33,7 +33,7 @@ from ocljax.storage.program_cache import use_program_cache
 T = TypeVar("T")
 
 _FIRST_BUDGET_OF_SMALL_MODELS = 1024
-_TRIAL_UPDATES = 50_000  # Fewer take less time than compiling them well would.
+_BRIEF_UPDATES = 30_000  # Fewer take less time than compiling them well would.
 _CHUNK_SECONDS = 0.5
 # On a CPU each call maps its working memory anew, which can cost a fifth of a deep model's step.
 # So slow steps share a call, for as long as a job can still stop within a scheduler's 30 s notice.
@@ -85,15 +85,29 @@ def scheduled(plans: Iterable[Plan], of: int) -> list[list[Turn]]:
     return [schedule(program_groups(same), of) for same in grouped(plans, lambda p: p.data)]
 
 
+def briefly_compared(plans: Iterable[Plan]) -> set[ProgramKey]:
+    """Where a job has several programs, those that it would spend longer optimising than running.
+
+    They follow from the whole job, and never from what is cached or done, so its bits do too.
+    """
+    by_key = grouped(plans, lambda plan: plan.key)
+    return {same[0].key for same in by_key if len(by_key) > 1 and _are_brief(same)}
+
+
+def _are_brief(plans: list[Plan]) -> bool:
+    updates = itertools.accumulate(plan.protocol.updates(plan.data.host) for plan in plans)
+    return all(total <= _BRIEF_UPDATES for total in updates)
+
+
 class Group:
     """What the runs of one program on one data set share."""
 
     def __init__(
-        self, plan: Plan, placement: Placement, on_rows: Callable[[int, int], None], is_trial: bool
+        self, plan: Plan, placement: Placement, on_rows: Callable[[int, int], None], is_brief: bool
     ) -> None:
         data, compute, layout = plan.data, plan.config.compute, placement.layout
         stream = data.placed(layout, compute, on_rows)
-        self.programs = Programs(plan, layout, stream, device_bytes(compute), is_trial)
+        self.programs = Programs(plan, layout, stream, device_bytes(compute), is_brief)
         self.recorder = plan.protocol.recorder(data.host, plan.scoring)
         self._latest: tuple[Any, Any] = (None, None)
 
@@ -121,11 +135,12 @@ class Runner:
         runs: int = 1,
         callback: Callback | None = None,
         checkpoints: Checkpoints | None = None,
+        brief: Container[ProgramKey] = (),
     ) -> None:
         use_program_cache()
         self.runs, self.runs_done, self.compile_seconds = runs, 0, 0.0
         self.stop, self._lock = threading.Event(), threading.Lock()
-        self._callback, self._initial = callback, InitialModels()
+        self._callback, self._initial, self._brief = callback, InitialModels(), brief
         self.snapshots = Snapshots(checkpoints)
         self._is_watched = any(hosts.largest(callback is not None))
 
@@ -198,9 +213,9 @@ class Runner:
                 raise Interrupted
             self.tell(plan.data.identity, plan.config.model.name, "features", done, total)
 
-        is_trial = self.runs == 1 and bool(plan.traced.method.user_code())
-        is_trial = is_trial and plan.protocol.updates(plan.data.host) <= _TRIAL_UPDATES
-        return Group(plan, placement, on_rows, is_trial)
+        # A user's method compiles anew after each edit.
+        is_trial = self.runs == 1 and bool(plan.traced.method.user_code()) and _are_brief([plan])
+        return Group(plan, placement, on_rows, is_trial or plan.key in self._brief)
 
     def _train_groups(
         self, groups: list[list[Plan]], start: Mapping[str, Snapshot], until: float, states: bool

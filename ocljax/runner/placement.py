@@ -100,9 +100,10 @@ class Layout:
 
         def on_one_device(fixed: PyTree, states: PyTree, shared: PyTree) -> PyTree:
             def one_run(pair: PyTree) -> PyTree:
+                if not self.batch_sharding:  # Under any mesh, even none, JAX traces all anew.
+                    return function(*pair, shared)
                 # A model that packs its rows must know how they are divided.
-                mesh = self.mesh.abstract_mesh if self.batch_sharding else None
-                with jax.sharding.use_abstract_mesh(mesh or jax.sharding.get_abstract_mesh()):
+                with jax.sharding.use_abstract_mesh(self.mesh.abstract_mesh):
                     return function(*pair, shared)
 
             if len(jax.tree.leaves(states)[0]) == 1:

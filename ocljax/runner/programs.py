@@ -45,7 +45,7 @@ _SMALL: dict[str, Any] = {
     "xla_cpu_enable_concurrency_optimized_scheduler": False,
     "xla_cpu_parallel_codegen_split_count": 1,
 }
-# For what is seldom the bulk of a job: a third of the compiling, for code that is half as fast.
+# For what is not the bulk of a job: a third of the compiling, for code that is a third slower.
 _QUICK: dict[str, Any] = _SMALL | {"xla_cpu_use_fusion_emitters": False}
 # Small matrix products are faster emitted in place than called from a library.
 _INLINE: dict[str, Any] = _SMALL | {
@@ -71,9 +71,9 @@ class Programs:
     """One key's programs, over one stream on one layout. Arrays have a leading axis of runs."""
 
     def __init__(
-        self, plan: Plan, layout: Layout, stream: Stream, memory: int, is_trial: bool
+        self, plan: Plan, layout: Layout, stream: Stream, memory: int, is_brief: bool
     ) -> None:
-        """A trial is one short run of a user's method, which compiles anew after each edit."""
+        """Brief training is compiled quickly, and not well."""
         key = plan.key
         self.key, self.name, self.layout, self.memory = key, plan.name, layout, memory
         stream = with_frozen_placed(stream, plan.config.model, layout)
@@ -89,7 +89,7 @@ class Programs:
         is_small = on_cpu and key.is_tiny
         self._once, self._scoring = _UNOPTIMISED if on_cpu else {}, _QUICK if is_small else {}
         self._training = self._scoring
-        if is_small and not (plan.is_initial or is_trial):
+        if is_small and not (plan.is_initial or is_brief):
             self._training = _INLINE if key.rows_a_step <= _SMALL_ROWS else _SMALL
         if jax.config.values["jax_disable_most_optimizations"]:
             self._training = self._scoring = self._once

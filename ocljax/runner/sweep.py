@@ -28,7 +28,7 @@ from ocljax.results.result import Result, Sweep
 from ocljax.results.saved import FILES
 from ocljax.results.tables import to_csv
 from ocljax.runner import hosts
-from ocljax.runner.loop import Runner, Trained, grouped, program_groups, scheduled
+from ocljax.runner.loop import Runner, Trained, briefly_compared, grouped, program_groups, scheduled
 from ocljax.runner.plan import Plan, Planner
 from ocljax.runner.progress import Callback, stop_on_signal
 from ocljax.runner.record import make_result
@@ -245,7 +245,8 @@ def _job(
 
         if renamed := hosts.from_leader(claim):
             plans = [dataclasses.replace(plan, stored_id=renamed.get(plan.id)) for plan in plans]
-        runner = Runner(len(plans), callback, folder.checkpoints if folder else None)
+        checkpoints = folder.checkpoints if folder else None
+        runner = Runner(len(plans), callback, checkpoints, briefly_compared(networks(plans)))
         if out is not None:
             stack.enter_context(stop_on_signal(runner.stop))
         yield Job(plans, folder, runner, started)

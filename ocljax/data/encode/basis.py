@@ -11,7 +11,7 @@ from typing import Literal, TypeAlias
 
 import numpy as np
 
-from ocljax.data.encode.features import Category, Features, Number, SparseRows
+from ocljax.data.encode.features import Features, Number, SparseRows
 from ocljax.data.read.conventions import Conventions, Record
 from ocljax.data.read.frame import Frame
 from ocljax.data.read.times import Time, as_dates, read_times
@@ -189,8 +189,3 @@ def numbers_as_rows(x: np.ndarray, fitting: np.ndarray, dates: np.ndarray | None
     z, none = ((x - mean) / scale).astype(np.float32), np.zeros((len(x), 0), np.int32)
     basis = _fit(z[fitting].astype(float), scaling, None if dates is None else dates[fitting])
     return basis.rows(none, z, none, scaling, dates)
-
-
-def code_counts(features: Features) -> tuple[int, ...]:
-    """For each category, how many codes there are: its slots, a shared one, and none."""
-    return tuple(column.width + 1 for column in features.columns if isinstance(column, Category))

@@ -12,7 +12,7 @@ from ocljax.core.host_rows import HostRows
 from ocljax.core.mixed_rows import MixedRows
 from ocljax.data.dataset import Tokenizer
 from ocljax.data.encode.basis import Basis, basis_for, dates_of
-from ocljax.data.encode.features import Encoding, Features, Number
+from ocljax.data.encode.features import Category, Encoding, Features, Number
 from ocljax.data.encode.images import Images
 from ocljax.data.encode.target import Target
 from ocljax.data.encode.text import Text
@@ -53,6 +53,13 @@ class Encoder(Record):
         if self.beside:
             return self.but(inputs=self.beside, beside=None)
         return self if isinstance(self.inputs, Features) else None
+
+    @property
+    def code_counts(self) -> tuple[int, ...] | None:
+        """For each of a table's categories: its slots, a shared one, and none."""
+        if not isinstance(self.inputs, Features):
+            return None
+        return tuple(c.width + 1 for c in self.inputs.columns if isinstance(c, Category))
 
     @property
     def dated(self) -> list[str]:

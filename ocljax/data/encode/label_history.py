@@ -1,11 +1,14 @@
 """Recent labels as inputs. A row is told only of labels that had arrived when it was predicted."""
 
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from ocljax.core.host_rows import HostRows
-from ocljax.data.encode.basis import TabularRows
+
+if TYPE_CHECKING:
+    from ocljax.data.encode.basis import TabularRows
 
 _WINDOWS, _CATEGORY_WINDOWS = (1, 10, 100), (1, 10)
 _MOST_CLASSES, _MOST_COLUMNS = 64, 32
@@ -47,7 +50,7 @@ class Arrivals:
 
 
 def label_history(
-    x: TabularRows, y: np.ndarray, classes: int | None, arrivals: Arrivals, fitting: np.ndarray
+    x: "TabularRows", y: np.ndarray, classes: int | None, arrivals: Arrivals, fitting: np.ndarray
 ) -> np.ndarray:
     """The further columns of every row. They are zero where there is nothing to tell.
 

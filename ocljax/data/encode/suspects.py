@@ -20,7 +20,6 @@ _DATE = re.compile(r"[0-9]{1,4}([-/.])[0-9]{1,2}\1[0-9]{2,4}\b")
 _CLOCK = re.compile(r"[0-2]?[0-9]([:.])[0-5][0-9]\1[0-5][0-9]$|[0-2]?[0-9]:[0-5][0-9]$")
 _CODE = re.compile("-99+|999+")
 _MOST_CODES = 100
-_NEARLY_ALL = 0.9
 _MEND = "To leave it out, list the others under data.features."
 
 
@@ -82,18 +81,6 @@ def target_notes(target: Target, y: np.ndarray) -> list[str]:
             "Check data.target and data.task."
         )
     return notes
-
-
-def imbalance_note(y: np.ndarray, classes: tuple[str, ...] | None) -> str | None:
-    """For a run that is scored by accuracy."""
-    counts = np.bincount(y[~np.isnan(y)].astype(int), minlength=1) if classes else np.zeros(1)
-    if not classes or len(classes) < 2 or counts.max() <= _NEARLY_ALL * counts.sum():
-        return None
-    return (
-        f"{counts.max() / counts.sum():.1%} of the labels are '{classes[counts.argmax()]}', so "
-        "always answering that has as high an accuracy. If the other classes matter, set metric "
-        "to balanced_accuracy or macro_f1."
-    )
 
 
 def guess_notes(
