@@ -61,10 +61,14 @@ def batched(row: str, device: str) -> list[Contender]:
 
 
 def contenders(row: str, device: str, baseline: Callable[[], Path]) -> list[Contender]:
-    ours = Contender("ocljax", "in_ocljax:realtime", 20)
+    def with_baseline(one: Contender) -> list[Contender]:
+        earlier = {"PYTHONPATH": os.pathsep.join(map(str, (baseline(), ROOT)))}
+        return [one, Contender("the baseline", one.function, one.calls, one.argument, earlier)]
+
+    ours = Contender("ocljax", "one_run:realtime", 20)
     if row == "realtime":
         bare = Contender("bare lax.scan", "in_jax:realtime", 20)
-        return [ours, bare, *peers("PyTorch", "in_torch:realtime", 3, device)]
+        return [*with_baseline(ours), bare, *peers("PyTorch", "in_torch:realtime", 3, device)]
     if row == "avalanche":
         return [ours, *peers("Avalanche", "in_avalanche:realtime", 1, device)]
     if row in GRIDS:
@@ -74,13 +78,9 @@ def contenders(row: str, device: str, baseline: Callable[[], Path]) -> list[Cont
     if row == "length":
         return [ours, Contender("ten times as long, per tenth", "in_ocljax:ten_times_as_long", 4)]
     if row == "gss-head":
-        earlier = {"PYTHONPATH": os.pathsep.join(map(str, (baseline(), ROOT)))}
-        return [
-            Contender("ocljax", "on_a_head:gss", 4),
-            Contender("the baseline", "on_a_head:gss", 2, environment=earlier),
-        ]
+        return with_baseline(Contender("ocljax", "on_a_head:gss", 4))
     return [
-        Contender("ocljax", "in_ocljax:pds", 4, row),
+        *with_baseline(Contender("ocljax", "one_run:pds", 4, row)),
         *peers("PyTorch", "in_torch:pds", 1, device, row),
     ]
 

@@ -1,4 +1,4 @@
-"""The bike configs through ocljax's public functions."""
+"""The bike configs' grids in ocljax, and their rows for the peers."""
 
 import dataclasses
 import functools
@@ -10,6 +10,7 @@ import numpy as np
 import psutil
 
 import ocljax
+from benchmarks.tables.one_run import measure
 from benchmarks.tables.work import GRID, PDS_GRID, Measure
 from ocljax.data.dataset import Dataset, Request
 from ocljax.data.sources.bike import bike
@@ -28,18 +29,6 @@ def arrays() -> dict[str, np.ndarray]:
         **{f"train_{t}": ids for t, ids in enumerate(split.train)},
         **{f"heldout_{t}": ids for t, ids in enumerate(split.heldout)},
     }
-
-
-def _measure(result: ocljax.Result) -> Measure:
-    return Measure(result.seconds["run"], result.metrics["avg_online"], result.seconds["compile"])
-
-
-def realtime(data: Mapping[str, np.ndarray]) -> Measure:
-    return _measure(ocljax.run("bike-realtime"))
-
-
-def pds(data: Mapping[str, np.ndarray], method: str) -> Measure:
-    return _measure(ocljax.run("bike-pds", {"method.name": method}))
 
 
 def _sweep(config: str, overrides: dict) -> Measure:
@@ -83,5 +72,5 @@ def _ten_years(request: Request, /) -> Dataset:
 
 def ten_times_as_long(data: Mapping[str, np.ndarray]) -> Measure:
     """The seconds are for a tenth of it."""
-    whole = _measure(ocljax.run("bike-realtime", {"data": {"source": _ten_years}}))
+    whole = measure(ocljax.run("bike-realtime", {"data": {"source": _ten_years}}))
     return whole._replace(seconds=whole.seconds / 10)

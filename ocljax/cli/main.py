@@ -57,7 +57,7 @@ _HANDLER = _ToStderr()
 def main() -> None:
     # Importing JAX and tracing make a million lasting objects. Searching them for garbage again and
     # again, and once more at the exit, would take a fifth of a short job.
-    gc.set_threshold(20_000)
+    gc.set_threshold(50_000)
     atexit.register(gc.freeze)
     logging.getLogger("ocljax").addHandler(_HANDLER)
     logging.getLogger("ocljax").setLevel(logging.INFO)

@@ -65,14 +65,19 @@ def measure_cost(
         stream: From `make_stream`.
         batch_size: The new rows in a step.
     """
+    return Cost(*(flops_per_batch(model, m, optimizer, stream, batch_size) for m in (method, er())))
+
+
+def flops_per_batch(
+    model: Model,
+    method: Method,
+    optimizer: optax.GradientTransformation,
+    stream: Stream,
+    batch_size: int,
+) -> float:
     # A closed form for per-example gradients must not give one model a kinder timetable.
-    model = dataclasses.replace(model, dense=None)
-    trainers = (Trainer(model, m, optimizer, batch_size, None, ("loss",)) for m in (method, er()))
-    return Cost(*(_flops_per_batch(trainer, stream) for trainer in trainers))
-
-
-def _flops_per_batch(trainer: Trainer, stream: Stream) -> float:
-    method, rule = trainer.method, trainer.method.memory
+    model, rule = dataclasses.replace(model, dense=None), method.memory
+    trainer = Trainer(model, method, optimizer, batch_size, None, ("loss",))
     key = jax.eval_shape(jax.random.key, 0)
     count = jax.ShapeDtypeStruct((), jnp.int32)
     learning = jax.eval_shape(

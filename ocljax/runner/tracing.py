@@ -22,10 +22,12 @@ from ocljax.config.models import architecture_of, frozen_shapes
 from ocljax.config.traced import TracedConfig
 from ocljax.core.draws import batches_in
 from ocljax.core.errors import InputError
+from ocljax.core.method import Method
 from ocljax.core.model import Weights
 from ocljax.core.rows import PADDING, PyTree
 from ocljax.core.stream import FixedLength, Stream
-from ocljax.protocols.cost import Cost, measure_cost
+from ocljax.methods.er import er
+from ocljax.protocols.cost import Cost, flops_per_batch
 from ocljax.protocols.scoring import predict_batches
 from ocljax.runner.data import RunData
 from ocljax.runner.frozen import frozen_in, model_on, protocol_on, with_frozen
@@ -79,12 +81,15 @@ class Key:
         """One of its functions, in a form that is traced once for the same shapes."""
         return self._jitted.setdefault(name, jax.jit(getattr(self, name), inline=True))
 
-    def jaxpr(self, name: str, *arguments: Any) -> Any:
+    def traced(self, name: str, *arguments: Any) -> Any:
         def stored(x: Any) -> jax.ShapeDtypeStruct:
             dtype = x.dtype if hasattr(x, "dtype") else np.result_type(x)
             return jax.ShapeDtypeStruct(np.shape(x), jax.dtypes.canonicalize_dtype(dtype))
 
-        return self.once(name).trace(*jax.tree.map(stored, arguments)).jaxpr  # type: ignore[attr-defined]
+        return self.once(name).trace(*jax.tree.map(stored, arguments))  # type: ignore[attr-defined]
+
+    def jaxpr(self, name: str, *arguments: Any) -> Any:
+        return self.traced(name, *arguments).jaxpr
 
     def fact(self, name: str, trace: Callable[[], Any]) -> Any:
         if name not in self._facts:
@@ -181,7 +186,7 @@ class ProgramKey(Key):
         self._length = length
 
     def start(self, config: TracedConfig, weights: Arrays, stream: Stream) -> Arrays:
-        return _named(self._start(config, _structured(self.model.weights, weights), stream))
+        return _named(self.once("_start")(config, _structured(self.model.weights, weights), stream))
 
     def _start(self, config: TracedConfig, weights: Weights, stream: Stream) -> PyTree:
         return protocol_on(config, stream).start(stream, weights)
@@ -227,7 +232,7 @@ class ProgramKey(Key):
     @functools.cached_property
     def _state(self) -> PyTree:
         with self._explaining():
-            return jax.eval_shape(self._start, self.config, self.model.weights, self.stream)
+            return self.traced("_start", self.config, self.model.weights, self.stream).out_info
 
     @contextlib.contextmanager
     def _explaining(self) -> Iterator[None]:
@@ -277,12 +282,16 @@ class ProgramKey(Key):
 
     @functools.cached_property
     def cost(self) -> Cost:
-        def trace() -> tuple[float, ...]:
-            trainer = protocol_on(self.config.without_threshold, self.stream).trainer
-            parts = (trainer.model, trainer.method, trainer.optimizer, self.stream)
-            return dataclasses.astuple(measure_cost(*parts, batch_size=trainer.batch_size))
+        def flops(method: Method | None = None) -> float:
+            own = protocol_on(self.config.without_threshold, self.stream).trainer
+            parts = (own.model, method or own.method, own.optimizer, self.stream)
+            return flops_per_batch(*parts, own.batch_size)
 
-        return Cost(*self.fact("cost", trace))
+        # ER's cost is the same beside every method, so a user's method does not trace it again.
+        optimizer = self.config.optimizer
+        keeper = self if optimizer.user_code() else self.model
+        of_er = f"ER's flops {optimizer.structure} {self.config.batch_size}"
+        return Cost(self.fact("flops", flops), keeper.fact(of_er, lambda: flops(er())))
 
     @functools.cached_property
     def weight_bytes(self) -> int:
