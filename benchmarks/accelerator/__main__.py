@@ -18,21 +18,21 @@ from concurrent.futures import Executor, ProcessPoolExecutor, ThreadPoolExecutor
 from importlib.metadata import version
 from pathlib import Path
 
-from benchmarks.accelerator.work import ROWS, STEPS, Deep, timed
+from benchmarks.accelerator.work import ROWS, STEPS, Deep, Grid, rows_for, timed
 from benchmarks.baseline import ROOT
 from benchmarks.tables.compare import SAME_ACCURACY
 
 
-def contenders(name: str, platform: str, data: dict) -> dict[str, Callable]:
+def contenders(name: str, row: Grid | Deep, platform: str, data: dict) -> dict[str, Callable]:
     """Functions that each start one round, and return its future."""
 
     def on(worker: Executor, factory: str, *arguments: object) -> Callable:
-        return functools.partial(worker.submit, timed, name, factory, (ROWS[name], *arguments))
+        return functools.partial(worker.submit, timed, name, factory, (row, *arguments))
 
     def apart(factory: str, *arguments: object) -> Callable:
         return on(ProcessPoolExecutor(1, multiprocessing.get_context("spawn")), factory, *arguments)
 
-    is_deep = isinstance(ROWS[name], Deep)
+    is_deep = isinstance(row, Deep)
     found = {"ocljax": on(ThreadPoolExecutor(1), "in_ocljax:deep" if is_deep else "in_ocljax:grid")}
     if platform == "gpu" and is_deep:
         found |= {"eager": apart("in_torch:deep", False), "compiled": apart("in_torch:deep", True)}
@@ -42,8 +42,7 @@ def contenders(name: str, platform: str, data: dict) -> dict[str, Callable]:
     return found
 
 
-def line(name: str, first: dict[str, float], rounds: dict[str, list]) -> str:
-    row = ROWS[name]
+def line(name: str, row: Grid | Deep, first: dict[str, float], rounds: dict[str, list]) -> str:
     if "ocljax" not in rounds:
         return f"| {name} | failed |"
     accuracies = [found[0][1] for found in rounds.values() if found[0][1] is not None]
@@ -59,13 +58,13 @@ def line(name: str, first: dict[str, float], rounds: dict[str, list]) -> str:
     return f"| {' | '.join([name, format(times['ocljax'], ',.1f'), *peers, *starts])} |"
 
 
-def measure(names: list[str], platform: str, rounds: int) -> list[str]:
+def measure(rows: dict[str, Grid | Deep], platform: str, rounds: int) -> list[str]:
     from benchmarks.tables.in_ocljax import arrays
 
     data = arrays()
-    rivals = {name: contenders(name, platform, data) for name in names}
+    rivals = {name: contenders(name, row, platform, data) for name, row in rows.items()}
     warming = {name: {who: start() for who, start in own.items()} for name, own in rivals.items()}
-    first: dict[str, dict[str, float]] = {name: {} for name in names}
+    first: dict[str, dict[str, float]] = {name: {} for name in rows}
     for name, own in warming.items():
         for who, future in own.items():
             if error := future.exception():  # The others' figures are still worth having.
@@ -80,7 +79,8 @@ def measure(names: list[str], platform: str, rounds: int) -> list[str]:
     ]
     for name, own in rivals.items():
         turns = [{who: start().result() for who, start in own.items()} for _ in range(rounds)]
-        lines.append(line(name, first[name], {who: [turn[who] for turn in turns] for who in own}))
+        by_contender = {who: [turn[who] for turn in turns] for who in own}
+        lines.append(line(name, rows[name], first[name], by_contender))
         print(lines[-1], flush=True)
     return lines
 
@@ -109,11 +109,9 @@ def main() -> None:
     failed = 0 if options.no_tests else run_tests(platform)
 
     os.environ["BENCH_DEVICE"] = "cuda" if platform == "gpu" else "cpu"
-    # A CPU would need hours for the deep rows. `python -m benchmarks models` suits it.
-    suited = [name for name, row in ROWS.items() if platform != "cpu" or not isinstance(row, Deep)]
     with tempfile.TemporaryDirectory() as cache:
         os.environ.update(OCLJAX_CACHE_DIR=cache, TORCHINDUCTOR_CACHE_DIR=f"{cache}/torch")
-        lines = measure(options.rows or suited, platform, options.rounds)
+        lines = measure(rows_for(platform, options.rows), platform, options.rounds)
     versions = ", ".join(f"{package} {version(package)}" for package in ("jax", "torch"))
     heading = f"{kind.strip()}, {os.cpu_count()} cores, {versions}."
     options.out.write_text("\n".join([heading, "", *lines, ""]))

@@ -1,5 +1,6 @@
 """The rows of the accelerator benchmark. It imports no contender's library."""
 
+import math
 import pkgutil
 import time
 from collections.abc import Callable
@@ -18,6 +19,14 @@ class Grid:
 
     grid: dict[str, list]
     method: str | None = None
+
+    @property
+    def runs(self) -> int:
+        return math.prod(map(len, self.grid.values()))
+
+    def thinned(self) -> "Grid":
+        """With a quarter of the rates."""
+        return Grid(self.grid | {"optimizer.lr": self.grid["optimizer.lr"][::4]}, self.method)
 
 
 @dataclass(frozen=True)
@@ -48,6 +57,18 @@ ROWS: dict[str, Grid | Deep] = {
     "resnet50": Deep("resnet50", 128, 224),
     "densenet121": Deep("densenet121", 32, 224),
 }
+
+
+def rows_for(platform: str, names: list[str]) -> dict[str, Grid | Deep]:
+    """By their labels. A CPU gets smaller grids, and no deep model unless it is named."""
+    rows = {}
+    for name in names or ROWS:
+        if isinstance(row := ROWS[name], Grid):
+            row = row.thinned() if platform == "cpu" else row
+            rows[f"{name}, {row.runs} runs" if row.runs > 1 else name] = row
+        elif names or platform != "cpu":
+            rows[name] = row
+    return rows
 
 
 _made: dict[str, Callable[[], float | None]] = {}

@@ -14,6 +14,9 @@ from tiny import assert_close, cli, config_for, outcome, write_config, write_tab
 
 import ocljax
 from ocljax.runner import data
+from ocljax.runner.loop import Runner, briefly_compared
+from ocljax.runner.plan import plan_run
+from ocljax.runner.sweep import plan_sweep
 from ocljax.storage import program_cache
 
 SCRIPT = """
@@ -139,3 +142,42 @@ def test_optimised_programs_give_what_the_tests_unoptimised_ones_do(table, proto
         assert_close(ocljax.run(config_for(table, protocol)), plain)
     finally:
         jax.config.update(flag, before)
+
+
+@pytest.mark.parametrize("protocol", ["pds", "realtime"])
+def test_a_users_loop_is_not_traced_again_to_compile_it(table, protocol):
+    traces = []
+
+    def counted():
+        def update(learner, state, extra, batches, key):
+            traces.append(None)
+            state, loss = learner.step(state, batches["new"], key)
+            return state, extra, {"loss": loss}
+
+        return ocljax.Method(update=update, draws={"new": ocljax.Epoch()})
+
+    plan = plan_run(config_for(table, protocol) | {"method": {"name": counted}})
+    assert plan.id
+    seen = len(traces)
+    (trained,) = Runner().train([plan])
+    assert trained.is_sound
+    assert len(traces) == seen > 0
+
+
+def test_only_the_short_loops_of_a_comparison_are_compiled_quickly(table):
+    def brief(grid):
+        plans, *_ = plan_sweep(config_for(table) | {"method": {}, "grid": grid}, {})
+        keys = briefly_compared(plans)
+        return {plan.config.method.name for plan in plans if plan.key in keys}
+
+    assert brief({"method.name": ["nbo"], "seed": [0, 1]}) == set()
+    assert brief({"method.name": ["nbo", "er-fifo"]}) == {"nbo", "er-fifo"}
+    assert brief({"method": [{"name": "nbo"}, {"name": "er-fifo", "epochs": 10_000}]}) == {"nbo"}
+
+
+def test_bundled_data_needs_no_table_library():
+    script = (
+        "import sys, ocljax.runner.sweep; ocljax.runner.sweep.plan_sweep('bike-realtime', {}); "
+        "print({'pandas', 'pyarrow'} & set(sys.modules))"
+    )
+    assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == "set()"
