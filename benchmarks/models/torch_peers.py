@@ -70,8 +70,8 @@ def stepper(
     clip: float | None = None,
 ) -> Callable[[np.ndarray], None]:
     y = torch.as_tensor(setup.y, device=setup.device)
-    # JAX's float32 products use TF32 on a GPU, so PyTorch's may too.
-    torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.benchmark = True
+    # ocljax's float32 is not TF32, so neither is PyTorch's.
+    torch.backends.cudnn.allow_tf32, torch.backends.cudnn.benchmark = False, True
 
     def step(rows: np.ndarray) -> None:
         optimizer.zero_grad()
