@@ -36,11 +36,24 @@ def prepare(x: jax.Array, mask: jax.Array, train: bool) -> Prepared:
 
 def prepare_gradient(prepared: Prepared, mask: jax.Array, dmaps: jax.Array) -> jax.Array:
     """The gradient of what was prepared, from that of its `maps`."""
+    return norm_gradients(prepared, mask, jnp.ones(()), dmaps)[0]
+
+
+def norm_gradients(
+    prepared: Prepared, mask: jax.Array, scale: jax.Array, dy: jax.Array
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """For `maps * scale + bias`, the gradients of what was prepared, the scale and the bias.
+
+    Two sums over the maps serve all three.
+    """
+    z, dy = prepared.maps, widened(dy)
+    by_scale, by_bias = _image_sums(dy * z), _image_sums(dy)
     if prepared.var is None:
-        return dmaps
-    z, dz = prepared.maps, widened(dmaps)
-    dx = (dz - _average(dz, mask) - z * _average(dz * z, mask)) * _factor(prepared.var, mask)
-    return dx.astype(z.dtype)
+        dx = dy * scale
+    else:
+        centred = dy - _averaged(by_bias, z, mask) - z * _averaged(by_scale, z, mask)
+        dx = centred * (scale * _factor(prepared.var, mask))
+    return dx.astype(z.dtype), by_scale.sum(0), by_bias.sum(0)
 
 
 def tracked(kept: Kept, batch: Prepared, mask: jax.Array) -> Kept:
@@ -60,28 +73,36 @@ class BatchNorm(nn.Module):
 
     @nn.compact
     def __call__(self, x: jax.Array | Prepared, mask: jax.Array) -> jax.Array:
-        maps, mean, var = x if isinstance(x, Prepared) else prepare(x, mask, self.train)
-        channels = (maps.shape[-1],)
+        channels = (x.maps if isinstance(x, Prepared) else x).shape[-1:]
         scale = self.param("scale", nn.initializers.ones, channels)
         bias = self.param("bias", nn.initializers.zeros, channels)
         kept_mean = self.variable("batch_stats", "mean", jnp.zeros, channels)
         kept_var = self.variable("batch_stats", "var", jnp.ones, channels)
-        if mean is None or var is None:
+        if not self.train:
+            maps = x.maps if isinstance(x, Prepared) else x
             scale = scale * jax.lax.rsqrt(kept_var.value + EPSILON)
             return ((maps - kept_mean.value) * scale + bias).astype(maps.dtype)
+        y = _scaled(x, scale, bias) if isinstance(x, Prepared) else _normalise(x, mask, scale, bias)
         kept = {"mean": kept_mean.value, "var": kept_var.value}
-        kept_mean.value, kept_var.value = tracked(kept, Prepared(maps, mean, var), mask).values()
-        return (maps * scale + bias).astype(maps.dtype)
+        kept_mean.value, kept_var.value = tracked(kept, y, mask).values()
+        return y.maps
+
+
+def _scaled(x: Prepared, scale: jax.Array, bias: jax.Array) -> Prepared:
+    return x._replace(maps=(x.maps * scale + bias).astype(x.maps.dtype))
 
 
 def _count(x: jax.Array, mask: jax.Array) -> jax.Array:
     return mask.sum() * x.shape[1] * x.shape[2]
 
 
-def _average(x: jax.Array, mask: jax.Array) -> jax.Array:
+def _image_sums(x: jax.Array) -> jax.Array:
+    return x.reshape(len(x), -1, x.shape[-1]).sum(1)
+
+
+def _averaged(sums: jax.Array, x: jax.Array, mask: jax.Array) -> jax.Array:
     """Each channel's mean over the real images; zero if there are none."""
-    per_image = x.reshape(len(x), -1, x.shape[-1]).sum(1)
-    return jnp.where(mask[:, None], per_image, 0).sum(0) / jnp.maximum(_count(x, mask), 1)
+    return jnp.where(mask[:, None], sums, 0).sum(0) / jnp.maximum(_count(x, mask), 1)
 
 
 def _factor(var: jax.Array, mask: jax.Array) -> jax.Array:
@@ -92,8 +113,8 @@ def _factor(var: jax.Array, mask: jax.Array) -> jax.Array:
 @jax.custom_vjp
 def _standardise(x: jax.Array, mask: jax.Array) -> Prepared:
     """Differentiated by hand, in half the passes over memory. The statistics get no gradient."""
-    mean = _average(widened(x), mask)
-    var = _average((x - mean) ** 2, mask)
+    mean = _averaged(_image_sums(widened(x)), x, mask)
+    var = _averaged(_image_sums((x - mean) ** 2), x, mask)
     return Prepared(((x - mean) * _factor(var, mask)).astype(x.dtype), mean, var)
 
 
@@ -108,3 +129,24 @@ def _backward(saved: tuple, cotangent: Prepared) -> tuple[jax.Array, None]:
 
 
 _standardise.defvjp(_forward, _backward)
+
+
+@jax.custom_vjp
+def _normalise(x: jax.Array, mask: jax.Array, scale: jax.Array, bias: jax.Array) -> Prepared:
+    return _scaled(_standardise(x, mask), scale, bias)
+
+
+def _normalise_forward(
+    x: jax.Array, mask: jax.Array, scale: jax.Array, bias: jax.Array
+) -> tuple[Prepared, tuple]:
+    prepared = _standardise(x, mask)
+    return _scaled(prepared, scale, bias), (prepared, mask, scale)
+
+
+def _normalise_backward(saved: tuple, cotangent: Prepared) -> tuple:
+    prepared, mask, scale = saved
+    dx, dscale, dbias = norm_gradients(prepared, mask, scale, cotangent.maps)
+    return dx, None, dscale.astype(scale.dtype), dbias.astype(scale.dtype)
+
+
+_normalise.defvjp(_normalise_forward, _normalise_backward)

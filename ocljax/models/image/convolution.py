@@ -19,8 +19,10 @@ T = TypeVar("T")
 
 _FEW_CHANNELS = 8
 
-WINOGRAD_FROM = 20_000_000
-"""Pixels × channels × features. A smaller layer does not repay the longer compilation."""
+WINOGRAD_FROM = 4_000_000
+"""Pixels × channels × features, for the gradients. A smaller layer gains too little."""
+
+_FORWARD_FROM = 5  # Times that, as the plain forward convolution is fast already.
 
 
 class Conv(nn.Module):
@@ -72,9 +74,8 @@ _product.defvjp(
 
 @partial(jax.custom_vjp, nondiff_argnums=(2,))
 def _spatial(x: jax.Array, kernel: jax.Array, stride: int) -> jax.Array:
-    return _either(
-        x, kernel, stride, partial(_winograd, x, kernel), partial(native, x, kernel, stride)
-    )
+    paths = partial(_winograd, x, kernel), partial(native, x, kernel, stride)
+    return _either(x, kernel, stride, _FORWARD_FROM * WINOGRAD_FROM, *paths)
 
 
 def _forward(x: jax.Array, kernel: jax.Array, stride: int) -> tuple[jax.Array, Pair]:
@@ -88,7 +89,8 @@ def _backward(stride: int, saved: Pair, dy: jax.Array) -> Pair:
         dx = _input_gradient(dy, kernel, stride)[:, : x.shape[1], : x.shape[2]]
         return dx, _kernel_gradient(x, dy, len(kernel), stride)
 
-    return _either(x, kernel, stride, partial(_winograd_gradients, x, kernel, dy), direct)
+    by_winograd = partial(_winograd_gradients, x, kernel, dy)
+    return _either(x, kernel, stride, WINOGRAD_FROM, by_winograd, direct)
 
 
 _spatial.defvjp(_forward, _backward)
@@ -98,10 +100,11 @@ def _either(
     x: jax.Array,
     kernel: jax.Array,
     stride: int,
+    least: int,
     by_winograd: Callable[[], T],
     direct: Callable[[], T],
 ) -> T:
-    large = x.size * kernel.shape[-1] >= WINOGRAD_FROM
+    large = x.size * kernel.shape[-1] >= least
     if not large or (len(kernel), stride) != (3, 1) or x.dtype == jnp.bfloat16:
         return direct()
     # Measured cost takes the dearer branch, so it is the same on every platform.
@@ -109,28 +112,36 @@ def _either(
 
 
 def _winograd(x: jax.Array, kernel: jax.Array) -> jax.Array:
-    return _along_rows(
-        winograd.combine(winograd.DATA, winograd.tile_rows(x, 1)), kernel, x.shape[1]
-    )
-
-
-def _along_rows(tiles: list[jax.Array], kernel: jax.Array, height: int) -> jax.Array:
-    """The convolution of maps whose tiles are transformed already."""
+    tiles = winograd.combine(winograd.DATA, winograd.tile_rows(x))
     kernels = winograd.combine(winograd.KERNEL, list(kernel))
-    ys = [_correlate(a, k[None], 1, [(0, 0), (1, 1)]) for a, k in zip(tiles, kernels, strict=True)]
-    return winograd.join_rows(winograd.combine(winograd.OUTPUT, ys), height)
+    products = [
+        _correlate(a, k[None], 1, [(0, 0), (1, 1)]) for a, k in zip(tiles, kernels, strict=True)
+    ]
+    return winograd.to_maps(products, (*x.shape[:3], kernel.shape[-1]))
 
 
 def _winograd_gradients(x: jax.Array, kernel: jax.Array, dy: jax.Array) -> Pair:
-    """Both gradients, from one transform of `dy`."""
-    dys = winograd.combine(winograd.DATA, winograd.tile_rows(dy, 1))
-    xs = winograd.combine(winograd.OUTPUT.T, winograd.tile_rows(x, 0))
-    outers = [_summed_outer(a, _shifts(b, 2, 3, 1)) for a, b in zip(xs, dys, strict=True)]
-    flipped = jnp.stack(winograd.combine(winograd.KERNEL.T, outers))
-    return (
-        _along_rows(dys, kernel[::-1, ::-1].swapaxes(2, 3), x.shape[1]),
-        flipped.reshape(3, x.shape[-1], 3, -1).swapaxes(1, 2)[::-1, ::-1],
-    )
+    """Both gradients, as products with the same windows of `dy`'s transform."""
+    channels, features = kernel.shape[2:]
+    dys = winograd.stacked(winograd.DATA, winograd.tile_rows(dy, margin=1))
+    lines = dys.reshape(*dys.shape[:3], -1)
+    windows = _runs(lines, 3 * features, features).reshape(6, -1, 3 * features)
+
+    # The input's gradient takes the kernel upside down and mirrored.
+    mirrored = jnp.concatenate([kernel[:, column] for column in (2, 1, 0)], -1)
+    kernels = winograd.stacked(winograd.KERNEL[:, ::-1], list(mirrored))
+    dx = winograd.to_maps(list(_einsum("tpb,tab->tpa", windows, kernels)), x.shape)
+
+    xs = winograd.stacked(winograd.OUTPUT.T, winograd.tile_rows(x)[1:5]).reshape(6, -1, channels)
+    outers = _einsum("tpa,tpb->tab", xs, windows)
+    dmirrored = winograd.stacked(winograd.KERNEL.T[::-1], list(outers))
+    return dx, jnp.stack(jnp.split(dmirrored, 3, -1)[::-1], 1)
+
+
+def _runs(x: jax.Array, length: int, step: int) -> jax.Array:
+    """Overlapping runs of the last axis. A CPU copies these sooner than it joins shifted maps."""
+    starts = jnp.arange(0, x.shape[-1] - length + 1, step)
+    return jax.vmap(lambda start: jax.lax.dynamic_slice_in_dim(x, start, length, -1), 0, -2)(starts)
 
 
 def _input_gradient(dy: jax.Array, kernel: jax.Array, stride: int) -> jax.Array:

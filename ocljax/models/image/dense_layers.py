@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 
 from ocljax.core.rows import PyTree
-from ocljax.models.image.batch_norm import Prepared, prepare, prepare_gradient
+from ocljax.models.image.batch_norm import Prepared, norm_gradients, prepare, prepare_gradient
 from ocljax.models.image.convolution import matmul
 
 
@@ -24,8 +24,25 @@ class Unit(NamedTuple):
     kernel: jax.Array
 
     def __call__(self, maps: jax.Array) -> jax.Array:
+        return _convolve(self._active(maps), self.kernel)
+
+    def gradients(
+        self, prepared: Prepared, mask: jax.Array, dy: jax.Array
+    ) -> tuple[jax.Array, "Unit"]:
+        """Those of what was prepared, and of the unit."""
+        x = self._active(prepared.maps)
+        # Nothing uses the output of this pass, so its convolution is not repeated.
+        dx, dkernel = jax.vjp(_convolve, x, self.kernel)[1](dy)
+        dmaps, dscale, dbias = norm_gradients(prepared, mask, self.scale, jnp.where(x > 0, dx, 0))
+        return dmaps, Unit(dscale, dbias, dkernel)
+
+    def _active(self, maps: jax.Array) -> jax.Array:
         x = jax.nn.relu(maps[..., : len(self.scale)] * self.scale + self.bias)
-        return matmul(x.astype(maps.dtype), self.kernel.astype(maps.dtype), 1)
+        return x.astype(maps.dtype)
+
+
+def _convolve(x: jax.Array, kernel: jax.Array) -> jax.Array:
+    return matmul(x, kernel.astype(x.dtype), 1)
 
 
 Layer = tuple[Unit, Unit]
@@ -83,8 +100,12 @@ def _loop(
 
 def _backward(train: bool, saved: PyTree, cotangent: PyTree) -> PyTree:
     maps, mask, each = saved
+    widest = each[0][0].scale.shape[-1]
+    read = Prepared(maps[..., :widest])
+    # No layer reads the last one's output. Without it, each layer's gradient is added in place.
+    dread, dlast = jnp.split(cotangent[0], [widest], -1)
 
-    def step(dmaps: jax.Array, kept: PyTree) -> tuple[jax.Array, Layer]:
+    def step(dread: jax.Array, kept: PyTree) -> tuple[jax.Array, Layer]:
         (first, second), place, inner, outer = kept
         own = partial(
             jax.lax.dynamic_slice_in_dim,
@@ -92,15 +113,14 @@ def _backward(train: bool, saved: PyTree, cotangent: PyTree) -> PyTree:
             slice_size=second.kernel.shape[-1],
             axis=-1,
         )
-        # Nothing uses the outputs of these two passes, so their convolutions are not repeated.
-        dy = prepare_gradient(outer._replace(maps=own(maps)), mask, own(dmaps))
-        dsecond, dinner = jax.vjp(Unit.__call__, second, inner.maps)[1](dy)
-        dy = prepare_gradient(inner, mask, dinner)
-        dfirst, dread = jax.vjp(Unit.__call__, first, maps)[1](dy)
-        return dmaps + dread, (dfirst, dsecond)
+        dy = jnp.where(place == widest, dlast, own(dread))
+        dy = prepare_gradient(outer._replace(maps=own(maps)), mask, dy)
+        dy, dsecond = second.gradients(inner, mask, dy)
+        more, dfirst = first.gradients(read, mask, dy)
+        return dread + more, (dfirst, dsecond)
 
-    dmaps, dlayers = jax.lax.scan(step, cotangent[0], each, reverse=True)
-    return dlayers, dmaps, None, None
+    dread, dlayers = jax.lax.scan(step, dread, each, reverse=True)
+    return dlayers, _widen(dread, maps.shape[-1], -1), None, None
 
 
 _loop.defvjp(_forward, _backward)

@@ -29,7 +29,7 @@ class DenseNet(ImageBackbone):
     depths: tuple[int, ...] = (6, 12, 24, 16)
     growth: int = 32
     # For each block. With fewer, more of a layer's inputs would be zeros.
-    loops: tuple[int, ...] = (2, 2, 3, 1)
+    loops: tuple[int, ...] = (3, 3, 4, 1)
 
     def maps(self, x: jax.Array, mask: jax.Array, train: bool) -> jax.Array:
         if min(x.shape[1:3]) < (least := 2 ** (len(self.depths) + 1) - 3):

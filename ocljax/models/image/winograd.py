@@ -39,16 +39,30 @@ def combine(matrix: np.ndarray, terms: Sequence[jax.Array]) -> list[jax.Array]:
     return [weighted(row) for row in matrix]
 
 
-def tile_rows(x: jax.Array, overlap: int) -> list[jax.Array]:
-    """Row r of every tile, for each r. A tile is four rows, and `overlap` more on each side."""
-    images, height, width, channels = x.shape
+def stacked(matrix: np.ndarray, terms: Sequence[jax.Array], axis: int = 0) -> jax.Array:
+    """`combine`, along a new axis. It is one loop, where `jnp.stack` would branch at each entry."""
+    shape = [-1 if a == axis else 1 for a in range(terms[0].ndim + 1)]
+    first, *rest = (
+        column.reshape(shape).astype(term.dtype) * jnp.expand_dims(term, axis)
+        for column, term in zip(matrix.T, terms, strict=True)
+    )
+    return sum(rest, first)
+
+
+def tile_rows(x: jax.Array, margin: int = 0) -> list[jax.Array]:
+    """Row r of every tile, for each r, between `margin` columns of zeros.
+
+    A tile is four rows of its own and one more on each side.
+    """
+    images, height = x.shape[:2]
     tiles = ceil_div(height, 4)
-    x = jnp.pad(x, [(0, 0), (overlap, 4 * (tiles + 1) - height - overlap), (0, 0), (0, 0)])
-    x = x.reshape(images, tiles + 1, 4, width, channels)
-    return [x[:, row // 4 : row // 4 + tiles, row % 4] for row in range(4 + 2 * overlap)]
+    x = jnp.pad(x, [(0, 0), (1, 4 * tiles + 3 - height), (margin, margin), (0, 0)])
+    x = x.reshape(images, tiles + 1, 4, *x.shape[2:])
+    return [x[:, row // 4 : row // 4 + tiles, row % 4] for row in range(6)]
 
 
-def join_rows(rows: Sequence[jax.Array], height: int) -> jax.Array:
-    """The inverse of `tile_rows` without overlap."""
-    images, _, width, channels = rows[0].shape
-    return jnp.stack(list(rows), 2).reshape(images, -1, width, channels)[:, :height]
+def to_maps(products: Sequence[jax.Array], shape: tuple[int, ...]) -> jax.Array:
+    """The maps, of this shape, that the six products stand for."""
+    images, height = shape[:2]
+    rows = stacked(OUTPUT, [y.reshape(images, -1, *shape[2:]) for y in products], 2)
+    return rows.reshape(images, -1, *shape[2:])[:, :height]
