@@ -81,18 +81,20 @@ def test_max_pool_finds_its_winners_when_fused_with_what_comes_before():
 
 def test_batch_norm_is_the_formula_on_the_real_rows():
     x, layer = 3 + 2 * normal(5, 4, 3, 2), BatchNorm(train=True)
-    variables = BatchNorm(train=False).init(KEY, x, MASK)
+    variables, args = BatchNorm(train=False).init(KEY, x, MASK), (x, normal(2), normal(2))
 
-    def ours(x):
-        return layer.apply(variables, x, MASK, mutable="batch_stats")
+    def ours(x, scale, bias):
+        params = {"scale": scale, "bias": bias}
+        return layer.apply({**variables, "params": params}, x, MASK, mutable="batch_stats")
 
-    def formula(x):
-        return (x - x.mean((0, 1, 2))) / jnp.sqrt(x.var((0, 1, 2)) + 1e-5)
+    def formula(x, scale, bias):
+        x = x[MASK]
+        return (x - x.mean((0, 1, 2))) / jnp.sqrt(x.var((0, 1, 2)) + 1e-5) * scale + bias
 
     assert_each_close(
-        with_gradients(lambda x: ours(x)[0][MASK])(x), with_gradients(lambda x: formula(x[MASK]))(x)
+        with_gradients(lambda *args: ours(*args)[0][MASK])(*args), with_gradients(formula)(*args)
     )
-    stats, real = jax.jit(ours)(x)[1]["batch_stats"], x[MASK].reshape(-1, 2)
+    stats, real = jax.jit(ours)(*args)[1]["batch_stats"], x[MASK].reshape(-1, 2)
     np.testing.assert_allclose(stats["mean"], 0.1 * real.mean(0), rtol=1e-5)
     np.testing.assert_allclose(stats["var"], 0.9 + 0.1 * real.var(0, ddof=1), rtol=1e-5)
 

@@ -152,8 +152,8 @@ def image_reference(tmp_path_factory):
 @pytest.mark.parametrize("train", [False, True], ids=["eval", "train"])
 @pytest.mark.parametrize("name", IMAGE_MODELS)
 def test_image_model(image_reference, monkeypatch, name, train, kind):
-    # Low enough that these small images take every form of the backward pass.
-    monkeypatch.setattr(convolution, "WINOGRAD_FROM", 2**22)
+    # Low enough that these small images take every form of both passes.
+    monkeypatch.setattr(convolution, "WINOGRAD_FROM", 2**19)
     weights, x, labels, single, double = image_reference(name, train)
     build = functools.partial(IMAGE_MODELS[name][0], 1000, None, convolution=kind)
     key = KEY if train else None
