@@ -120,21 +120,18 @@ def map_sections(
 ) -> jax.Array:
     """`compute(hidden, packing, the section's slots)` wherever a token is. The rest passes by."""
 
-    def if_used(function: Callable[..., jax.Array], hidden: jax.Array, part: Packing) -> jax.Array:
-        in_use = (part.owner != PADDING).any()
-        return jax.lax.cond(in_use, lambda h: function(h, part), lambda h: h, hidden)
-
     def in_pieces(hidden: jax.Array, part: Packing) -> jax.Array:
         slots, count = part.owner.size, _pieces(*part.owner.shape)
         if count == 1:
             return compute(hidden, part, slots)
+        # A section in use is nearly full. To skip a piece, JAX would copy the weights for each.
         split = jax.tree.map(lambda x: x.reshape(count, -1, *x.shape[1:]), (hidden, part))
-        each = jax.lax.map(lambda x: if_used(lambda h, own: compute(h, own, slots), *x), split)
-        return each.reshape(hidden.shape)
+        return jax.lax.map(lambda piece: compute(*piece, slots), split).reshape(hidden.shape)
 
     def section(start: int, stop: int) -> jax.Array:
         part = Packing(*(field[start:stop] for field in packing))
-        return if_used(in_pieces, hidden[start:stop], part)
+        in_use = (part.owner != PADDING).any()
+        return jax.lax.cond(in_use, lambda h: in_pieces(h, part), lambda h: h, hidden[start:stop])
 
     bounds = np.cumsum([0, *section_sizes(len(hidden))])
     return jnp.concatenate(list(map(section, bounds[:-1], bounds[1:])))
