@@ -126,7 +126,7 @@ def map_sections(
             return compute(hidden, part, slots)
         # A section in use is nearly full. To skip a piece, JAX would copy the weights for each.
         split = jax.tree.map(lambda x: x.reshape(count, -1, *x.shape[1:]), (hidden, part))
-        return jax.lax.map(lambda piece: compute(*piece, slots), split).reshape(hidden.shape)
+        return jax.lax.map(lambda x: compute(x[0], x[1], slots), split).reshape(hidden.shape)
 
     def section(start: int, stop: int) -> jax.Array:
         part = Packing(*(field[start:stop] for field in packing))
