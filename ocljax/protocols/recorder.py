@@ -161,7 +161,8 @@ class Recorder:
         """When each point of the curves ends, if the rows have dates and come in their order."""
         if self._dates is None and times is not None:
             ends = times[self.ends()].astype("datetime64[s]")
-            in_order = (np.diff(times[self.ids]) >= np.timedelta64(0)).all() and ends[0] < ends[-1]
+            in_turn = times[self.ids]
+            in_order = (in_turn[1:] >= in_turn[:-1]).all() and ends[0] < ends[-1]
             self._dates = np.datetime_as_string(ends).tolist() if in_order else []
         return self._dates or None
 

@@ -20,7 +20,10 @@ def program_fingerprint(*programs: Any) -> str:
 
     def add(value: Any) -> None:
         if isinstance(value, ClosedJaxpr):
-            add((value.jaxpr, value.consts))
+            # Not through `add`: from JAX 0.11 a closed jaxpr is its own `jaxpr`.
+            digest.update(b"(2")
+            add_jaxpr(value.jaxpr)
+            add(value.consts)
         elif isinstance(value, Jaxpr):
             add_jaxpr(value)
         elif isinstance(value, tuple | list):
