@@ -45,7 +45,7 @@ def iwms(epochs: Epochs = 10, kr_size: Size = 20) -> Method:
         )
         agrees = learner.task.predict(outputs)[:, None] == stored.y
         agrees &= newest.mask[:, None] & stored.mask
-        cosines = _unit(features) @ stored.payload.T
+        cosines = jnp.matmul(_unit(features), stored.payload.T, precision="highest")
         totals = jnp.where(agrees, jnp.maximum(cosines, _FLOOR), 0).cumsum(1)
 
         key, choice_key = jax.random.split(key)

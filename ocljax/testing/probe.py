@@ -34,7 +34,7 @@ def probe_model(outputs: int) -> Model:
         weights: Weights, x: jax.Array, mask: jax.Array, key: jax.Array | None
     ) -> tuple[jax.Array, PyTree]:
         params, stats = weights
-        h = x[:, :FEATURES] @ params["w1"]
+        h = jnp.matmul(x[:, :FEATURES], params["w1"], precision="highest")
         mean, var = stats["mean"], stats["var"]
         if key is not None:
             share = mask[:, None] / jnp.maximum(mask.sum(), 1)
@@ -46,7 +46,7 @@ def probe_model(outputs: int) -> Model:
                 "passes": stats["passes"] + 1,
             }
         h = mark_features(jnp.tanh((h - mean) / jnp.sqrt(var + 0.1) + params["b1"]))
-        return h @ params["w2"] + params["b2"], stats
+        return jnp.matmul(h, params["w2"], precision="highest") + params["b2"], stats
 
     return Model(init, apply)
 

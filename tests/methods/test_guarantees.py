@@ -89,6 +89,16 @@ def test_guarantee(name, protocol, task, guarantee):
     GUARANTEES[guarantee](bench_for(name, protocol, task))
 
 
+@pytest.mark.parametrize(("name", "protocol"), [case(*pair) for pair in PAIRS])
+def test_no_product_is_left_for_a_gpu_to_round(name, protocol):
+    bench = bench_for(name, protocol, "classification")
+    functions, stream = bench.build(bench.method), jax.device_put(bench.stream)
+    state = jax.eval_shape(functions.init, jax.random.key(0), stream, bench.weights)
+    most = {} if bench.by_period else {"most": 1}
+    text = str(jax.make_jaxpr(lambda state: functions.advance(state, stream, 1, **most))(state))
+    assert text.count("dot_general[") == text.count("precision=(Precision.HIGHEST") > 0
+
+
 @jax.jit
 def uniforms_of(key):
     return jax.random.uniform(jax.random.split(jax.random.wrap_key_data(key))[1], (4,))
