@@ -133,8 +133,9 @@ def _winograd_gradients(x: jax.Array, kernel: jax.Array, dy: jax.Array) -> Pair:
     dx = winograd.to_maps(list(_einsum("tpb,tab->tpa", windows, kernels)), x.shape)
 
     xs = winograd.stacked(winograd.OUTPUT.T, winograd.tile_rows(x)[1:5]).reshape(6, -1, channels)
-    outers = _einsum("tpa,tpb->tab", xs, windows)
-    dmirrored = winograd.stacked(winograd.KERNEL.T[::-1], list(outers))
+    dmirrored = _einsum(
+        "tr,tab->rab", winograd.KERNEL[:, ::-1].astype(x.dtype), _outer(xs, windows)
+    )
     return dx, jnp.stack(jnp.split(dmirrored, 3, -1)[::-1], 1)
 
 
@@ -203,7 +204,14 @@ def _shifts(x: jax.Array, axis: int, size: int, stride: int) -> jax.Array:
 
 
 def _summed_outer(a: jax.Array, b: jax.Array) -> jax.Array:
-    return _einsum("pa,pb->ab", _flat(a), _flat(b))
+    return _outer(_flat(a), _flat(b))
+
+
+def _outer(a: jax.Array, b: jax.Array) -> jax.Array:
+    """`a.mT @ b`, which a CPU finds a third sooner with the wider of them on the right."""
+    if a.shape[-1] > b.shape[-1]:
+        return jax.lax.optimization_barrier(_outer(b, a)).mT
+    return _einsum("...pa,...pb->...ab", a, b)
 
 
 def _einsum(formula: str, a: jax.Array, b: jax.Array) -> jax.Array:

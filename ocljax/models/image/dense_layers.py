@@ -10,8 +10,9 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
-from ocljax.core.rows import PyTree
+from ocljax.core.rows import PyTree, ceil_div
 from ocljax.models.image.batch_norm import Prepared, norm_gradients, prepare, prepare_gradient
 from ocljax.models.image.convolution import matmul
 
@@ -49,22 +50,30 @@ Layer = tuple[Unit, Unit]
 
 
 def run_layers(
-    layers: list[Layer], known: Prepared, mask: jax.Array, train: bool
+    layers: list[Layer], loops: int, known: Prepared, mask: jax.Array, train: bool
 ) -> tuple[Prepared, PyTree]:
     """`known` with each layer's output, and the statistics of each layer's bottleneck."""
-    start, widest = known.maps.shape[-1], len(layers[-1][0].scale)
-    growth = layers[0][1].kernel.shape[-1]
+    size = ceil_div(len(layers), loops)
+    stacks = [_stacked(layers[first : first + size]) for first in range(0, len(layers), size)]
+    maps, statistics = _block(train, known.maps.shape[-1], stacks, known.maps, mask)
+    inner, outer = jax.tree.map(lambda *parts: jnp.concatenate(parts), *statistics)
+    grown = _statistics(known).join(jax.tree.map(jnp.ravel, outer))
+    return grown._replace(maps=maps), inner
 
+
+def _stacked(layers: list[Layer]) -> Layer:
+    widest = len(layers[-1][0].scale)
     padded = [
         (Unit(_widen(scale, widest, 0), _widen(bias, widest, 0), _widen(kernel, widest, 2)), second)
         for (scale, bias, kernel), second in layers
     ]
-    stacked = jax.tree.map(lambda *leaves: jnp.stack(leaves), *padded)
-    places = start + growth * jnp.arange(len(layers))
-    room = _widen(known.maps, widest + growth, -1)
-    maps, (inner, outer) = _loop(train, stacked, room, places, mask)
-    grown = _statistics(known).join(jax.tree.map(jnp.ravel, outer))
-    return grown._replace(maps=maps), inner
+    return jax.tree.map(lambda *leaves: jnp.stack(leaves), *padded)
+
+
+def _places(layers: Layer) -> np.ndarray:
+    """The channel at which each layer's output starts."""
+    (count, widest), growth = layers[0].scale.shape, layers[1].kernel.shape[-1]
+    return widest - growth * np.arange(count, dtype=np.int32)[::-1]
 
 
 def _statistics(prepared: Prepared) -> PyTree:
@@ -78,7 +87,7 @@ def _widen(x: jax.Array, width: int, axis: int) -> jax.Array:
 
 
 def _forward(
-    train: bool, layers: Layer, maps: jax.Array, places: jax.Array, mask: jax.Array
+    train: bool, start: int, stacks: list[Layer], maps: jax.Array, mask: jax.Array
 ) -> tuple[PyTree, PyTree]:
     def step(maps: jax.Array, placed: tuple[Layer, jax.Array]) -> tuple[jax.Array, PyTree]:
         (first, second), place = placed
@@ -87,40 +96,51 @@ def _forward(
         maps = jax.lax.dynamic_update_slice_in_dim(maps, outer.maps, place, -1)
         return maps, (inner, _statistics(outer))
 
-    maps, (inner, outer) = jax.lax.scan(step, maps, (layers, places))
-    return (maps, (_statistics(inner), outer)), (maps, mask, (layers, places, inner, outer))
+    first, second = stacks[-1]
+    maps = _widen(maps, first.scale.shape[-1] + second.kernel.shape[-1], -1)
+    statistics, saved = [], []
+    for layers in stacks:
+        maps, (inner, outer) = jax.lax.scan(step, maps, (layers, _places(layers)))
+        statistics.append((_statistics(inner), outer))
+        saved.append((layers, inner, outer))
+    return (maps, statistics), (maps, mask, saved)
 
 
-@partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _loop(
-    train: bool, layers: Layer, maps: jax.Array, places: jax.Array, mask: jax.Array
+@partial(jax.custom_vjp, nondiff_argnums=(0, 1))
+def _block(
+    train: bool, start: int, stacks: list[Layer], maps: jax.Array, mask: jax.Array
 ) -> PyTree:
-    return _forward(train, layers, maps, places, mask)[0]
+    return _forward(train, start, stacks, maps, mask)[0]
 
 
-def _backward(train: bool, saved: PyTree, cotangent: PyTree) -> PyTree:
-    maps, mask, each = saved
-    widest = each[0][0].scale.shape[-1]
+def _backward(train: bool, start: int, saved: PyTree, cotangent: PyTree) -> PyTree:
+    (maps, mask, loops), dmaps, dstacks = saved, cotangent[0], list[Layer]()
+    for kept in reversed(loops):
+        dmaps, dlayers = _loop_gradients(maps, mask, kept, dmaps)
+        dstacks.insert(0, dlayers)
+    return dstacks, dmaps[..., :start], None
+
+
+_block.defvjp(_forward, _backward)
+
+
+def _loop_gradients(
+    maps: jax.Array, mask: jax.Array, kept: PyTree, dmaps: jax.Array
+) -> tuple[jax.Array, Layer]:
+    """Those of the channels that one loop reads, and of its layers."""
+    places, growth = _places(kept[0]), kept[0][1].kernel.shape[-1]
+    widest = int(places[-1])
     read = Prepared(maps[..., :widest])
     # No layer reads the last one's output. Without it, each layer's gradient is added in place.
-    dread, dlast = jnp.split(cotangent[0], [widest], -1)
+    dread, dlast = dmaps[..., :widest], dmaps[..., widest : widest + growth]
 
-    def step(dread: jax.Array, kept: PyTree) -> tuple[jax.Array, Layer]:
-        (first, second), place, inner, outer = kept
-        own = partial(
-            jax.lax.dynamic_slice_in_dim,
-            start_index=place,
-            slice_size=second.kernel.shape[-1],
-            axis=-1,
-        )
+    def step(dread: jax.Array, placed: PyTree) -> tuple[jax.Array, Layer]:
+        ((first, second), inner, outer), place = placed
+        own = partial(jax.lax.dynamic_slice_in_dim, start_index=place, slice_size=growth, axis=-1)
         dy = jnp.where(place == widest, dlast, own(dread))
         dy = prepare_gradient(outer._replace(maps=own(maps)), mask, dy)
         dy, dsecond = second.gradients(inner, mask, dy)
         more, dfirst = first.gradients(read, mask, dy)
         return dread + more, (dfirst, dsecond)
 
-    dread, dlayers = jax.lax.scan(step, dread, each, reverse=True)
-    return dlayers, _widen(dread, maps.shape[-1], -1), None, None
-
-
-_loop.defvjp(_forward, _backward)
+    return jax.lax.scan(step, dread, (kept, places), reverse=True)

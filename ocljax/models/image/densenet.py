@@ -4,7 +4,6 @@ import flax.linen as nn
 import jax
 
 from ocljax.core.errors import InputError
-from ocljax.core.rows import ceil_div
 from ocljax.models.image.batch_norm import EPSILON, BatchNorm, Prepared, prepare, tracked
 from ocljax.models.image.convolution import Conv
 from ocljax.models.image.dense_layers import Unit, run_layers
@@ -29,7 +28,7 @@ class DenseNet(ImageBackbone):
     depths: tuple[int, ...] = (6, 12, 24, 16)
     growth: int = 32
     # For each block. With fewer, more of a layer's inputs would be zeros.
-    loops: tuple[int, ...] = (3, 3, 4, 1)
+    loops: tuple[int, ...] = (3, 6, 6, 2)
 
     def maps(self, x: jax.Array, mask: jax.Array, train: bool) -> jax.Array:
         if min(x.shape[1:3]) < (least := 2 ** (len(self.depths) + 1) - 3):
@@ -46,9 +45,7 @@ class DenseNet(ImageBackbone):
                     new = layer(self.growth, self.native, train, name=name)(known, mask)
                     known = known.join(prepare(new, mask, train))
             else:
-                size = ceil_div(depth, self.loops[block - 1])
-                for first in range(0, depth, size):
-                    known = self._looped(names[first : first + size], known, mask, train)
+                known = self._looped(names, self.loops[block - 1], known, mask, train)
             if block < len(self.depths):
                 name = f"features.transition{block}"
                 # Averaging commutes with a 1×1 convolution, which then has a quarter of the work.
@@ -56,7 +53,9 @@ class DenseNet(ImageBackbone):
                 x = Conv(x.shape[-1] // 2, 1, native=self.native, name=f"{name}.conv")(x)
         return nn.relu(BatchNorm(train, name="features.norm5")(known, mask))
 
-    def _looped(self, names: list[str], known: Prepared, mask: jax.Array, train: bool) -> Prepared:
+    def _looped(
+        self, names: list[str], loops: int, known: Prepared, mask: jax.Array, train: bool
+    ) -> Prepared:
         """What the `DenseLayer`s of these names would add."""
 
         def unit(name: str, half: int) -> Unit:
@@ -68,7 +67,8 @@ class DenseNet(ImageBackbone):
                 bias = bias - kept["mean"] * scale
             return Unit(scale, bias, params[f"conv{half}"]["kernel"])
 
-        known, inner = run_layers([(unit(n, 1), unit(n, 2)) for n in names], known, mask, train)
+        layers = [(unit(name, 1), unit(name, 2)) for name in names]
+        known, inner = run_layers(layers, loops, known, mask, train)
         for number, name in enumerate(names if train else ()):
             kept = self.variables["batch_stats"][name]
             read = slice(len(kept["norm1"]["mean"]))
