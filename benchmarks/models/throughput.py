@@ -52,7 +52,7 @@ ROWS = {
     "distilbert": Row("distilbert", 16, 4),
     "resnet18-64": Row("resnet18", 16, 8, 64),
     "resnet18-224": Row("resnet18", 8, 8, 224),
-    "densenet121-224": Row("densenet121", 8, 4, 224),
+    "densenet121-224": Row("densenet121", 8, 8, 224),
 }
 
 
