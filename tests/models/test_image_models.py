@@ -99,6 +99,28 @@ def test_batch_norm_is_the_formula_on_the_real_rows():
     np.testing.assert_allclose(stats["var"], 0.9 + 0.1 * real.var(0, ddof=1), rtol=1e-5)
 
 
+@pytest.mark.parametrize("train", [True, False])
+def test_pooling_inside_batch_norm_is_pooling_after_it_whatever_the_scale(train):
+    args = 3 + 2 * normal(5, 7, 6, 4), np.float32([1.5, -0.7, 0.2, -2]), normal(4)
+    stats = {"mean": normal(4), "var": 1 + normal(4) ** 2}
+
+    def run(pooled, x, scale, bias):
+        variables = {"params": {"scale": scale, "bias": bias}, "batch_stats": stats}
+        y, kept = BatchNorm(train, pooled).apply(variables, x, MASK, mutable="batch_stats")
+        return (y if pooled else nn.max_pool(y, (3, 3), (2, 2), [(1, 1)] * 2))[MASK], kept
+
+    def results(pooled):
+        differentiated = with_gradients(lambda *args: run(pooled, *args)[0])
+        return *differentiated(*args), jax.jit(run, static_argnums=0)(pooled, *args)[1]
+
+    assert_each_close(results(True), results(False))
+
+
+def test_average_pool_is_the_usual_one():
+    x, usual = normal(2, 5, 6, 3), with_gradients(lambda x: nn.avg_pool(x, (2, 2), (2, 2)))
+    assert_each_close(with_gradients(pooling.average_pool)(x), usual(x))
+
+
 @pytest.fixture(scope="module", params=["resnet", "densenet"])
 def network(request):
     factory = getattr(tiny, request.param)

@@ -6,6 +6,7 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
+from ocljax.models.image.pooling import max_pool
 from ocljax.models.precision import widened
 
 MOMENTUM = 0.9
@@ -70,22 +71,42 @@ def tracked(kept: Kept, batch: Prepared, mask: jax.Array) -> Kept:
 
 class BatchNorm(nn.Module):
     train: bool
+    pooled: bool = False
+    """Whether `max_pool` follows."""
 
     @nn.compact
     def __call__(self, x: jax.Array | Prepared, mask: jax.Array) -> jax.Array:
-        channels = (x.maps if isinstance(x, Prepared) else x).shape[-1:]
+        maps = x.maps if isinstance(x, Prepared) else x
+        channels = maps.shape[-1:]
         scale = self.param("scale", nn.initializers.ones, channels)
         bias = self.param("bias", nn.initializers.zeros, channels)
         kept_mean = self.variable("batch_stats", "mean", jnp.zeros, channels)
         kept_var = self.variable("batch_stats", "var", jnp.ones, channels)
         if not self.train:
-            maps = x.maps if isinstance(x, Prepared) else x
             scale = scale * jax.lax.rsqrt(kept_var.value + EPSILON)
+            maps = _winners(maps, scale) if self.pooled else maps
             return ((maps - kept_mean.value) * scale + bias).astype(maps.dtype)
-        y = _scaled(x, scale, bias) if isinstance(x, Prepared) else _normalise(x, mask, scale, bias)
+        if isinstance(x, Prepared):
+            y = _scaled(x, scale, bias)
+        else:
+            y = (_normalise_winners if self.pooled else _normalise)(x, mask, scale, bias)
         kept = {"mean": kept_mean.value, "var": kept_var.value}
-        kept_mean.value, kept_var.value = tracked(kept, y, mask).values()
+        kept_mean.value, kept_var.value = tracked(kept, y._replace(maps=maps), mask).values()
         return y.maps
+
+
+def _winners(x: jax.Array, scale: jax.Array) -> jax.Array:
+    """The pixel of each window that is largest once scaled. Only these need to be normalised."""
+    sign = jnp.where(scale < 0, -1, 1).astype(x.dtype)
+    return max_pool(x * sign) * sign
+
+
+def _normalise_winners(
+    x: jax.Array, mask: jax.Array, scale: jax.Array, bias: jax.Array
+) -> Prepared:
+    mean, var = _moments(x, mask)
+    maps = (_winners(x, scale) - mean) * (_factor(var, mask) * scale) + bias
+    return Prepared(maps.astype(x.dtype), *jax.lax.stop_gradient((mean, var)))
 
 
 def _scaled(x: Prepared, scale: jax.Array, bias: jax.Array) -> Prepared:
@@ -105,6 +126,12 @@ def _averaged(sums: jax.Array, x: jax.Array, mask: jax.Array) -> jax.Array:
     return jnp.where(mask[:, None], sums, 0).sum(0) / jnp.maximum(_count(x, mask), 1)
 
 
+def _moments(x: jax.Array, mask: jax.Array) -> tuple[jax.Array, jax.Array]:
+    mean = _averaged(_image_sums(widened(x)), x, mask)
+    # The variance's slope in the mean is zero, and finding that would take a pass over the maps.
+    return mean, _averaged(_image_sums((x - jax.lax.stop_gradient(mean)) ** 2), x, mask)
+
+
 def _factor(var: jax.Array, mask: jax.Array) -> jax.Array:
     """1 / sd, and zero for padding, which would otherwise grow from layer to layer."""
     return jnp.where(mask[:, None, None, None], jax.lax.rsqrt(var + EPSILON), 0)
@@ -113,8 +140,7 @@ def _factor(var: jax.Array, mask: jax.Array) -> jax.Array:
 @jax.custom_vjp
 def _standardise(x: jax.Array, mask: jax.Array) -> Prepared:
     """Differentiated by hand, in half the passes over memory. The statistics get no gradient."""
-    mean = _averaged(_image_sums(widened(x)), x, mask)
-    var = _averaged(_image_sums((x - mean) ** 2), x, mask)
+    mean, var = _moments(x, mask)
     return Prepared(((x - mean) * _factor(var, mask)).astype(x.dtype), mean, var)
 
 

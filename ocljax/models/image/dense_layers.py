@@ -1,8 +1,9 @@
-"""Several layers of a dense block as one loop, which a CPU compiles once for all of them.
+"""A dense block as a few loops over its layers, each of which a CPU compiles once.
 
 The maps lie in one array that has room for every layer's output. Each layer reads as many channels
-as the last one does, with zero weights for those that are not yet there. The gradient is written
-by hand, as in Pleiss et al. (2017): the final array holds every layer's input, so none is kept.
+as its loop's last one does, with zero weights for those that are not yet there. The gradient is
+written by hand, as in Pleiss et al. (2017): the final array holds every layer's input, so none is
+kept.
 """
 
 from functools import partial
@@ -89,7 +90,7 @@ def _widen(x: jax.Array, width: int, axis: int) -> jax.Array:
 def _forward(
     train: bool, start: int, stacks: list[Layer], maps: jax.Array, mask: jax.Array
 ) -> tuple[PyTree, PyTree]:
-    def step(maps: jax.Array, placed: tuple[Layer, jax.Array]) -> tuple[jax.Array, PyTree]:
+    def step(maps: jax.Array, placed: PyTree) -> tuple[jax.Array, PyTree]:
         (first, second), place = placed
         inner = prepare(first(maps), mask, train)
         outer = prepare(second(inner.maps), mask, train)

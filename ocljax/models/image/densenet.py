@@ -7,7 +7,7 @@ from ocljax.core.errors import InputError
 from ocljax.models.image.batch_norm import EPSILON, BatchNorm, Prepared, prepare, tracked
 from ocljax.models.image.convolution import Conv
 from ocljax.models.image.dense_layers import Unit, run_layers
-from ocljax.models.image.pooling import average_pool, max_pool
+from ocljax.models.image.pooling import average_pool
 from ocljax.models.image.vision import ImageBackbone, image_factory
 
 
@@ -34,7 +34,7 @@ class DenseNet(ImageBackbone):
         if min(x.shape[1:3]) < (least := 2 ** (len(self.depths) + 1) - 3):
             raise InputError(f"This DenseNet needs images of at least {least} pixels a side.")
         x = Conv(2 * self.growth, 7, 2, self.native, name="features.conv0")(x)
-        x = nn.relu(max_pool(BatchNorm(train, name="features.norm0")(x, mask)))
+        x = nn.relu(BatchNorm(train, pooled=True, name="features.norm0")(x, mask))
         layer = nn.remat(DenseLayer) if self.remat else DenseLayer
         for block, depth in enumerate(self.depths, 1):
             # Every layer of a block would find the same statistics for a map, so it is done once.

@@ -6,6 +6,8 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
+from ocljax.models.precision import widened
+
 
 @jax.custom_vjp
 def max_pool(x: jax.Array) -> jax.Array:
@@ -25,7 +27,7 @@ def _forward(x: jax.Array) -> tuple[jax.Array, tuple[jax.Array, jax.Array]]:
     for tap, values in enumerate(others, 1):
         winner, best = jnp.where(values > best, tap, winner), jnp.maximum(values, best)
     # An empty array carries the input's shape to the backward pass.
-    return max_pool(x), (winner, x[:0])
+    return best, (winner, x[:0])
 
 
 def _backward(saved: tuple[jax.Array, jax.Array], dy: jax.Array) -> tuple[jax.Array]:
@@ -50,4 +52,14 @@ def average_pool(x: jax.Array) -> jax.Array:
     """2×2 windows at stride 2. An odd last row or column is dropped."""
     rows, height, width, channels = x.shape
     x = x[:, : height // 2 * 2, : width // 2 * 2]
-    return x.reshape(rows, height // 2, 2, width // 2, 2, channels).mean((2, 4))
+    return _window_means(x.reshape(rows, height // 2, 2, width // 2, 2, channels))
+
+
+@jax.custom_jvp
+def _window_means(x: jax.Array) -> jax.Array:
+    """A CPU adds four slices sooner than it reduces, but their gradients would each be padded."""
+    taps = (widened(x[:, :, row, :, column]) for row, column in product(range(2), repeat=2))
+    return (sum(taps, jnp.zeros(())) / 4).astype(x.dtype)
+
+
+_window_means.defjvps(lambda dx, *_: dx.mean((2, 4)))
