@@ -112,12 +112,20 @@ def _either(
 
 
 def _winograd(x: jax.Array, kernel: jax.Array) -> jax.Array:
-    tiles = winograd.combine(winograd.DATA, winograd.tile_rows(x))
-    kernels = winograd.combine(winograd.KERNEL, list(kernel))
-    products = [
-        _correlate(a, k[None], 1, [(0, 0), (1, 1)]) for a, k in zip(tiles, kernels, strict=True)
-    ]
-    return winograd.to_maps(products, (*x.shape[:3], kernel.shape[-1]))
+    """Each tile row meets the kernel's three columns at once, and the results are shifted."""
+    width, features = x.shape[2], kernel.shape[-1]
+
+    def correlated(rows: jax.Array, columns: jax.Array) -> jax.Array:
+        parts = _einsum("pa,ab->pb", _flat(rows), columns).reshape(*rows.shape[:3], -1)
+        left, middle, right = (
+            parts[:, :, n : n + width, n * features : (n + 1) * features] for n in range(3)
+        )
+        return left + middle + right
+
+    tiles = winograd.combine(winograd.DATA, winograd.tile_rows(x, margin=1))
+    joined = jnp.concatenate([kernel[:, column] for column in range(3)], -1)
+    kernels = winograd.combine(winograd.KERNEL, list(joined))
+    return winograd.to_maps(list(map(correlated, tiles, kernels)), (*x.shape[:3], features))
 
 
 def _winograd_gradients(x: jax.Array, kernel: jax.Array, dy: jax.Array) -> Pair:
