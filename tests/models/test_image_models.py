@@ -11,7 +11,7 @@ from tiny_models import KEY, relative_error
 
 import ocljax
 from ocljax.core.flops import count_flops
-from ocljax.models.image import convolution, pooling
+from ocljax.models.image import convolution, dense_layers, pooling
 from ocljax.models.image.batch_norm import BatchNorm
 from ocljax.models.image.densenet import densenet121
 from ocljax.models.image.resnet import resnet18, resnet50, slim_resnet18
@@ -141,6 +141,15 @@ def test_looped_dense_layers_are_differentiated_in_eval_mode_too():
     looped, plain = (tiny.densenet(3, convolution=kind) for kind in ("matmul", "native"))
     arguments = tiny.noisy_weights(plain, X), X, MASK, None
     assert_each_close(*(tiny.differentiated(model)(*arguments) for model in (looped, plain)))
+
+
+def test_a_dense_layer_differentiated_in_bands_gives_the_same(monkeypatch):
+    monkeypatch.setattr(dense_layers, "BAND_PIXELS", 40)
+    x = RNG.integers(0, 256, (5, 24, 16, 3), np.uint8)
+    looped, plain = (tiny.densenet(3, convolution=kind) for kind in ("matmul", "native"))
+    arguments = tiny.noisy_weights(plain, x), x, MASK, KEY
+    ours, theirs = (tiny.differentiated(model)(*arguments) for model in (looped, plain))
+    assert_each_close(ours, theirs)
 
 
 def test_padding_is_invisible(network):

@@ -17,6 +17,9 @@ from ocljax.core.rows import PyTree, ceil_div
 from ocljax.models.image.batch_norm import Prepared, norm_gradients, prepare, prepare_gradient
 from ocljax.models.image.convolution import matmul
 
+BAND_PIXELS = 1792
+"""As many as keep the arrays of a 1×1 convolution's gradient in a CPU's cache."""
+
 
 class Unit(NamedTuple):
     """Half a layer: what batch norm does to prepared maps, a ReLU, and a convolution."""
@@ -131,7 +134,6 @@ def _loop_gradients(
     """Those of the channels that one loop reads, and of its layers."""
     places, growth = _places(kept[0]), kept[0][1].kernel.shape[-1]
     widest = int(places[-1])
-    read = Prepared(maps[..., :widest])
     # No layer reads the last one's output. Without it, each layer's gradient is added in place.
     dread, dlast = dmaps[..., :widest], dmaps[..., widest : widest + growth]
 
@@ -141,7 +143,26 @@ def _loop_gradients(
         dy = jnp.where(place == widest, dlast, own(dread))
         dy = prepare_gradient(outer._replace(maps=own(maps)), mask, dy)
         dy, dsecond = second.gradients(inner, mask, dy)
-        more, dfirst = first.gradients(read, mask, dy)
-        return dread + more, (dfirst, dsecond)
+        dread, dfirst = _add_gradients(first, maps, mask, dy, dread)
+        return dread, (dfirst, dsecond)
 
     return jax.lax.scan(step, dread, (kept, places), reverse=True)
+
+
+def _add_gradients(
+    unit: Unit, maps: jax.Array, mask: jax.Array, dy: jax.Array, dread: jax.Array
+) -> tuple[jax.Array, Unit]:
+    """`dread` with a 1×1 unit's share, and the unit's own, a band of rows at a time."""
+    images, height, width, channels = dread.shape
+    fitting = range(1, BAND_PIXELS // (images * width) + 1)
+    rows = max((n for n in fitting if height % n == 0), default=1)
+
+    def add(sums: tuple[jax.Array, Unit], top: jax.Array) -> tuple[tuple[jax.Array, Unit], None]:
+        dread, dunit = sums
+        band = partial(jax.lax.dynamic_slice_in_dim, start_index=top, slice_size=rows, axis=1)
+        more, own = unit.gradients(Prepared(band(maps)[..., :channels]), mask, band(dy))
+        dread = jax.lax.dynamic_update_slice_in_dim(dread, band(dread) + more, top, 1)
+        return (dread, jax.tree.map(jnp.add, dunit, own)), None
+
+    tops = np.arange(0, height, rows, dtype=np.int32)
+    return jax.lax.scan(add, (dread, jax.tree.map(jnp.zeros_like, unit)), tops)[0]
