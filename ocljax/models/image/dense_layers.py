@@ -164,5 +164,5 @@ def _add_gradients(
         dread = jax.lax.dynamic_update_slice_in_dim(dread, band(dread) + more, top, 1)
         return (dread, jax.tree.map(jnp.add, dunit, own)), None
 
-    tops = np.arange(0, height, rows, dtype=np.int32)
+    tops = jnp.arange(0, height, rows)
     return jax.lax.scan(add, (dread, jax.tree.map(jnp.zeros_like, unit)), tops)[0]
