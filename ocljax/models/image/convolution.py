@@ -51,8 +51,12 @@ def matmul(x: jax.Array, kernel: jax.Array, stride: int) -> jax.Array:
     # On small maps the kernel outweighs the patches, and a plain product never rearranges it.
     if size > 1 and x.size // x.shape[-1] > features * stride**2:
         return _spatial(x, kernel, stride)
-    patches = _patches(x, size, stride)
-    return _product(_flat(patches), _flat(kernel)).reshape(*patches.shape[:3], features)
+    return _by_patches(x, kernel, stride)
+
+
+def _by_patches(x: jax.Array, kernel: jax.Array, stride: int) -> jax.Array:
+    patches = _patches(x, len(kernel), stride)
+    return _product(_flat(patches), _flat(kernel)).reshape(*patches.shape[:3], -1)
 
 
 @jax.custom_vjp
@@ -74,6 +78,8 @@ _product.defvjp(
 
 @partial(jax.custom_vjp, nondiff_argnums=(2,))
 def _spatial(x: jax.Array, kernel: jax.Array, stride: int) -> jax.Array:
+    if stride > 1 and x.shape[-1] > _FEW_CHANNELS:
+        return _by_patches(x, kernel, stride)  # The kernel's gradient needs the patches anyway.
     paths = partial(_winograd, x, kernel), partial(native, x, kernel, stride)
     return _either(x, kernel, stride, _FORWARD_FROM * WINOGRAD_FROM, *paths)
 
@@ -154,18 +160,29 @@ def _runs(x: jax.Array, length: int, step: int) -> jax.Array:
 
 
 def _input_gradient(dy: jax.Array, kernel: jax.Array, stride: int) -> jax.Array:
-    """One plain convolution for each position within a stride, so no zeros are multiplied."""
-    half = len(kernel) // 2
+    """With a stride, each position within it adds up its own taps, so no zeros are multiplied."""
+    if stride == 1:
+        return native(dy, kernel[::-1, ::-1].swapaxes(2, 3), 1)
+    (images, height, width, _), size = dy.shape, len(kernel)
+    before, after = size // 2 // stride, ceil_div(size // 2, stride)
+    dy = jnp.pad(dy, [(0, 0), (before, after), (before, after), (0, 0)])
+    dpatches = _einsum("pb,ba->pa", _flat(dy), _flat(kernel).T)
+    dpatches = dpatches.reshape(*dy.shape[:3], size, size, -1)
 
-    def phase(*offsets: int) -> jax.Array:
-        row, column = ((offset + half) % stride for offset in offsets)
-        taps = kernel[row::stride, column::stride]
-        after = [(offset + half) // stride for offset in offsets]
-        padding = [(taps.shape[axis] - 1 - after[axis], after[axis]) for axis in (0, 1)]
-        return _correlate(dy, taps[::-1, ::-1].swapaxes(2, 3), 1, padding)
+    def taps(offset: int) -> list[tuple[int, int]]:
+        """Those that read this position, each with the first output that does."""
+        reach = offset + size // 2
+        return [(t, before + (reach - t) // stride) for t in range(reach % stride, size, stride)]
+
+    def phase(row: int, column: int) -> jax.Array:
+        first, *rest = (
+            dpatches[:, top : top + height, left : left + width, i, j]
+            for (i, top), (j, left) in product(taps(row), taps(column))
+        )
+        return sum(rest, first)
 
     rows = [jnp.stack([phase(i, j) for j in range(stride)], 3) for i in range(stride)]
-    return jnp.stack(rows, 2).reshape(len(dy), stride * dy.shape[1], stride * dy.shape[2], -1)
+    return jnp.stack(rows, 2).reshape(images, stride * height, stride * width, -1)
 
 
 def _kernel_gradient(x: jax.Array, dy: jax.Array, size: int, stride: int) -> jax.Array:
