@@ -234,7 +234,8 @@ def _summed_outer(a: jax.Array, b: jax.Array) -> jax.Array:
 
 def _outer(a: jax.Array, b: jax.Array) -> jax.Array:
     """`a.mT @ b`, which a CPU finds a third sooner with the wider of them on the right."""
-    if a.shape[-1] > b.shape[-1]:
+    # With few pixels, transposing the result would take longer than that saves.
+    if a.shape[-2] > a.shape[-1] > b.shape[-1]:
         return jax.lax.optimization_barrier(_outer(b, a)).mT
     return _einsum("...pa,...pb->...ab", a, b)
 
