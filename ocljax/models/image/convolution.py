@@ -42,7 +42,11 @@ class Conv(nn.Module):
 
 
 def native(x: jax.Array, kernel: jax.Array, stride: int) -> jax.Array:
-    return _correlate(x, kernel, stride, [(len(kernel) // 2,) * 2] * 2)
+    padding = [(len(kernel) // 2,) * 2] * 2
+    with products_in(x.dtype):
+        return jax.lax.conv_general_dilated(
+            x, kernel, (stride, stride), padding, dimension_numbers=("NHWC", "HWIO", "NHWC")
+        )
 
 
 def matmul(x: jax.Array, kernel: jax.Array, stride: int) -> jax.Array:
@@ -248,10 +252,3 @@ def _einsum(formula: str, a: jax.Array, b: jax.Array) -> jax.Array:
 
 def _flat(x: jax.Array) -> jax.Array:
     return x.reshape(-1, x.shape[-1])
-
-
-def _correlate(x: jax.Array, kernel: jax.Array, stride: int, padding: list) -> jax.Array:
-    with products_in(x.dtype):
-        return jax.lax.conv_general_dilated(
-            x, kernel, (stride, stride), padding, dimension_numbers=("NHWC", "HWIO", "NHWC")
-        )
