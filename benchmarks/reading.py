@@ -1,10 +1,12 @@
-"""Reading and encoding a CSV file, beside `pandas.read_csv`, which only reads it.
+"""Reading a CSV file to encode it, and to inspect it, beside `pandas.read_csv`, which only reads it.
 
 python -m benchmarks.reading            # CPU time, on a long table and on a wide one
 python -m benchmarks.reading --memory   # peak memory, on ten million rows
 """
 
 import argparse
+import contextlib
+import io
 import resource
 import subprocess
 import sys
@@ -18,6 +20,7 @@ import pandas as pd
 import pyarrow as pa
 from pyarrow import csv
 
+from ocljax.cli.data import inspect
 from ocljax.data.dataset import Dataset, Request
 from ocljax.data.sources.table import table
 
@@ -47,6 +50,16 @@ def encode(path: Path) -> Dataset:
     return table(Request(), path=str(path), target="y", time="time")
 
 
+def look_at(path: Path) -> None:
+    with contextlib.redirect_stdout(io.StringIO()):
+        inspect(str(path), as_json=True)
+
+
+def look_at_stream(path: Path) -> None:
+    with contextlib.redirect_stdout(io.StringIO()):
+        inspect(str(path), ["data.target=y", "data.time=time"], as_json=True)
+
+
 def cpu_seconds(work: Callable[[Path], object], path: Path) -> float:
     start = time.process_time()
     work(path)
@@ -54,12 +67,13 @@ def cpu_seconds(work: Callable[[Path], object], path: Path) -> float:
 
 
 def compare(folder: Path) -> None:
-    print(f"{'rows':>10} {'columns':>8} {'pandas':>8} {'ocljax':>8} {'ratio':>6}")
-    for rows, columns in [(_MILLION, 11), (2000, 2000)]:
+    works = {"pandas": pd.read_csv, "encode": encode, "inspect": look_at, "+ target": look_at_stream}
+    print(f"{'rows':>10} {'columns':>8}", *(f"{name:>14}" for name in works))
+    for rows, columns in [(600_000, 11), (2000, 2000)]:
         path = write_table(folder / "table.csv", rows, columns)
-        turns = [[cpu_seconds(work, path) for work in (pd.read_csv, encode)] for _ in range(5)]
-        theirs, ours = np.median(turns, axis=0)
-        print(f"{rows:10,} {columns:8,} {theirs:7.2f}s {ours:7.2f}s {ours / theirs:6.1f}")
+        turns = [[cpu_seconds(work, path) for work in works.values()] for _ in range(5)]
+        times = np.median(turns, axis=0)
+        print(f"{rows:10,} {columns:8,}", *(f"{t:7.2f}s {t / times[0]:4.1f}×" for t in times))
 
 
 def peak_memory(folder: Path) -> None:

@@ -8,7 +8,7 @@ import time
 
 import lazy_loader
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 _imported_at = time.time()
 
 __getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

@@ -14,7 +14,7 @@ _KINDS = {
     "features": "frozen backbones' features",
     "tokens": "tokenised texts",
     "images": "decoded images",
-    "image-checks": "which images could be read",
+    "image-checks": "which images could be read, and their digests",
     "image-damage": "which images failed in training",
     "image-lists": "which images exist",
     "paused": "large runs that wait in a search",

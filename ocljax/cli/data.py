@@ -114,7 +114,7 @@ def _dataset(raw: dict[str, Any], changes: dict[str, Any], *, prepare: bool) -> 
         tokenizer,
         delays=config.delay_column,
     )
-    return config.data.entry.factory(request, **settings)
+    return config.data.but(**settings).build(request)
 
 
 def _inspected(source: str, changes: dict[str, Any]) -> dict[str, Any]:

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from ocljax.config.python_content import python_content
 from ocljax.config.user_code import load_factory, name_of
 from ocljax.core.errors import InputError, unknown
 from ocljax.core.metrics import METRICS, Metric
@@ -24,11 +25,13 @@ class OwnMetric(Metric):
     Attributes:
         source: How a config names it.
         is_declared: Whether the user has said which way is better.
-        answers: What it gives on made-up rows of the task, by which an edit shows.
+        content: A fingerprint of its code, and of all that this can reach.
+        answers: What it gives on made-up rows. They show a change in a file that it reads.
     """
 
     source: str = ""
     is_declared: bool = True
+    content: str = ""
     answers: str = ""
 
 
@@ -46,8 +49,10 @@ def read_metric(raw: Any) -> Metric | None:
     source = raw if isinstance(raw, str) else name_of(given.function)
     # Results have keys of their own for the bundled metrics.
     name = f"own_{given}" if str(given) in METRICS else str(given)
-    fields: dict[str, Any] = vars(given) | {"name": name}
-    return OwnMetric(**fields, source=source, is_declared=given is found)
+    fields: dict[str, Any] = {f.name: getattr(given, f.name) for f in dataclasses.fields(Metric)}
+    fields["name"] = name
+    content = python_content(given.function, given.needs, given.higher_is_better)
+    return OwnMetric(**fields, source=source, is_declared=given is found, content=content)
 
 
 def _needs(function: Callable[..., Any]) -> Any:

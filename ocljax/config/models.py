@@ -4,7 +4,7 @@ import functools
 import hashlib
 import inspect
 import pkgutil
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -183,11 +183,15 @@ def files_source(model: Choice) -> tuple[str, str] | None:
 def tokenizer_for(model: Choice) -> Tokenizer | None:
     if not (model.entry.tokenizer and (named := files_source(model))):
         return None
-    from ocljax.models.text.tokenizer import tokenize
+    from ocljax.models.text.tokenizer import tokenize, tokenizer_files
 
     source, most, revision = named[1], model["max_tokens"], revision_of(model)
     name = f"{source}:{most}" + f"@{revision}" * (revision != hub.MAIN)
-    return Tokenizer(name, lambda texts: tokenize(texts, source, most, revision))
+    return Tokenizer(
+        name,
+        lambda texts: tokenize(texts, source, most, revision),
+        lambda: _files_content(tokenizer_files(source, revision).values()),
+    )
 
 
 def build_whole_model(model: Choice, outputs: int) -> Model:
@@ -280,6 +284,10 @@ def weights_identity(model: Choice) -> str:
     files = {path, *(file for file in beside if file.suffix in (".safetensors", ".json"))}
     if is_pinned:
         files.update(pkgutil.resolve_name(model.entry.files)(weights, hub.MAIN).values())
+    return _files_content(files)
+
+
+def _files_content(files: Iterable[Path]) -> str:
     stats = ((file, file.stat()) for file in sorted(files) if file.is_file())
     return fingerprint_of(*(_digest(f, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for f, s in stats))
 

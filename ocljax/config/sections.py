@@ -1,6 +1,7 @@
 """The config sections that name a factory: how each finds its entry."""
 
 import functools
+import inspect
 import weakref
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -27,12 +28,14 @@ class _Source(Entry):
         return with_scenario(super().factory)
 
 
-DATA = {name: _Source(target) for name, target in SOURCES.items()}
+_POSITIVE = (Setting("positive", bool | int | float | str | None, None),)
+DATA = {name: _Source(target, extra=_POSITIVE) for name, target in SOURCES.items()}
 
 
 @functools.cache
 def _user_source(factory: Callable[..., Any]) -> Entry:
-    return _Source(factory, supplied=("request",), code=source_fingerprint(factory))
+    extra = () if "positive" in inspect.signature(factory).parameters else _POSITIVE
+    return _Source(factory, ("request",), extra, code=source_fingerprint(factory))
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -54,7 +57,7 @@ class GivenData(Entry):
         return f"a {self.name}"
 
 
-_OBJECTS = {name: _Source(target, supplied=("given",)) for name, target in OBJECT_SOURCES.items()}
+_OBJECTS = {name: _Source(target, ("given",), _POSITIVE) for name, target in OBJECT_SOURCES.items()}
 _given: weakref.WeakValueDictionary[int, GivenData] = weakref.WeakValueDictionary()
 
 
@@ -62,7 +65,7 @@ def _as_source(value: Any) -> Any:
     """One entry for each object, so that a grid reads it once. Nothing here keeps it alive."""
     if (name := source_name(value)) is None:
         return value
-    entry = GivenData(OBJECT_SOURCES[name], code=name, name=name, value=value)
+    entry = GivenData(OBJECT_SOURCES[name], extra=_POSITIVE, code=name, name=name, value=value)
     return _given.setdefault(id(value), entry)
 
 

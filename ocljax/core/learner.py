@@ -25,6 +25,26 @@ class TrainState(NamedTuple):
     def params(self) -> PyTree:
         return self.weights.params
 
+    @property
+    def serving(self) -> Weights:
+        """The weights to predict with. A schedule-free optimiser trains at other weights."""
+        weights = self.weights
+        for free in schedule_free_states(self.opt_state):
+
+            def averaged(y: jax.Array, z: Any, b1: jax.Array = free.b1) -> jax.Array:
+                is_own = not isinstance(z, optax.MaskedNode)
+                return (y + (y - z) * (1 - b1) / b1).astype(y.dtype) if is_own else y
+
+            weights = weights._replace(params=jax.tree.map(averaged, weights.params, free.z))
+        return weights
+
+
+def schedule_free_states(opt_state: optax.OptState) -> list[Any]:
+    def is_one(node: Any) -> bool:
+        return isinstance(node, optax.contrib.ScheduleFreeState)
+
+    return list(filter(is_one, jax.tree.leaves(opt_state, is_one)))
+
 
 @dataclass(frozen=True)
 class Clock:

@@ -93,4 +93,5 @@ def final_slots(offer: Offer, slots: jax.Array) -> jax.Array:
 
 
 def put(memory: jax.Array, slots: jax.Array, values: jax.Array) -> jax.Array:
+    values = jnp.asarray(values).astype(memory.dtype)
     return memory.at[slots].set(values, mode="drop", wrap_negative_indices=False)

@@ -67,7 +67,7 @@ def _no_extra(learner: Learner, state: TrainState) -> None:
 
 
 def _trained_weights(state: TrainState, extra: PyTree) -> Weights:
-    return state.weights
+    return state.serving
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -83,7 +83,7 @@ class Method:
         steps: Updates a trained batch, in real time. It may be a fraction, or 0.
         begin: `(learner, state, extra) -> extra`, at the start of each period. In real time that
             is before the first update on a batch that reaches into the period.
-        serve: `(state, extra) -> Weights`, the weights that predict.
+        serve: `(state, extra) -> Weights`, the weights that predict. By default, `state.serving`.
         predict: `(learner, weights, extra, batch) -> outputs`, in place of the model's own. The
             weights are those that `serve` gives, and the learner has only the model and the task.
         observe: `(learner, state, extra, batch) -> extra`, when a scored batch's labels arrive

@@ -55,6 +55,35 @@ class Metric:
         return self.task != "regression"
 
 
+@dataclass(frozen=True)
+class Ranking(Metric):
+    """A metric that only ranks the rows. It gets log-odds, since probabilities round to 1.
+
+    Attributes:
+        positive: The one class that it scores. By default the second of two, or each in turn.
+    """
+
+    positive: int | None = None
+
+    def of_logits(self, actual: np.ndarray, logits: np.ndarray) -> float:
+        odds = _log_odds(np.maximum(logits.astype(float), np.finfo(np.float32).min))
+        if (positive := self.positive) is None and odds.shape[1] != 2:
+            return self(actual, odds)
+        positive = 1 if positive is None else positive
+        return self((actual == positive).astype(int), odds[:, positive])
+
+
+def _log_odds(logits: np.ndarray) -> np.ndarray:
+    """Of each class against the rest."""
+    if logits.shape[1] < 3:
+        return logits - logits[:, ::-1]
+    is_top = np.arange(logits.shape[1]) == logits.argmax(1)[:, None]
+    below = logits - logits.max(1, keepdims=True)
+    # The top class's rivals are summed without it, as subtracting it would leave only round-off.
+    rivals = np.logaddexp.reduce(np.where(is_top, -np.inf, below), 1, keepdims=True)
+    return below - np.where(is_top, rivals, np.log1p(np.exp(rivals) - np.exp(below) * ~is_top))
+
+
 def _columns(probabilities: np.ndarray) -> np.ndarray:
     is_binary = probabilities.ndim == 1
     return np.stack([1 - probabilities, probabilities], 1) if is_binary else probabilities
@@ -114,9 +143,9 @@ def _r2(actual: np.ndarray, predicted: np.ndarray) -> float:
     return 1 - ((actual - predicted) ** 2).mean() / actual.var() if np.ptp(actual) else np.nan
 
 
-def _of_probabilities(function: Callable[..., float], name: str, higher: bool) -> Metric:
+def _loss(function: Callable[..., float], name: str) -> Metric:
     return Metric(
-        function, name, needs="probabilities", higher_is_better=higher, task="classification"
+        function, name, needs="probabilities", higher_is_better=False, task="classification"
     )
 
 
@@ -127,11 +156,13 @@ METRICS = {
         Metric(None, "accuracy", task="classification"),
         Metric(None, "balanced_accuracy", task="classification"),
         Metric(None, "macro_f1", task="classification"),
-        _of_probabilities(_roc_auc, "roc_auc", higher=True),
-        _of_probabilities(_average_precision, "average_precision", higher=True),
-        _of_probabilities(_log_loss, "log_loss", higher=False),
-        _of_probabilities(_brier, "brier", higher=False),
-        _of_probabilities(_calibration_error, "ece", higher=False),
+        Ranking(_roc_auc, "roc_auc", needs="probabilities", task="classification"),
+        Ranking(
+            _average_precision, "average_precision", needs="probabilities", task="classification"
+        ),
+        _loss(_log_loss, "log_loss"),
+        _loss(_brier, "brier"),
+        _loss(_calibration_error, "ece"),
         Metric(None, "pearson", task="regression"),
         Metric(None, "mae", higher_is_better=False, task="regression"),
         Metric(None, "rmse", higher_is_better=False, task="regression"),

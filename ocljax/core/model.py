@@ -116,11 +116,20 @@ class Model:
         return outputs, last.features.reshape(len(mask), -1).astype("float32"), stats
 
 
-def model_of(init: Callable[..., Weights], apply: Callable[..., Any]) -> Model:
-    """A model whose `features` are the penultimate ones."""
+@dataclass(frozen=True)
+class Adapted(Model):
+    """A Flax module as a model. `mode_flags` gives the names by which it is told its mode."""
+
+    mode_flags: Callable[[], set[str]] = set
+
+
+def adapted(
+    init: Callable[..., Weights], apply: Callable[..., Any], mode_flags: Callable[[], set[str]]
+) -> Adapted:
+    """Its `features` are the penultimate ones."""
 
     def features(weights: Weights, x: PyTree) -> jax.Array:
         mask = jax.numpy.ones(len(jax.tree.leaves(x)[0]), bool)
         return Model(init, apply).with_features(weights, x, mask, None)[1]
 
-    return Model(init, apply, features=features)
+    return Adapted(init, apply, features=features, mode_flags=mode_flags)

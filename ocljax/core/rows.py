@@ -24,6 +24,13 @@ def namespace(*arrays: Any) -> Any:
     return jnp if any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(arrays)) else np
 
 
+def device_dtype(value: Any) -> np.dtype:
+    """A Python number has 32 bits even under `jax_enable_x64`, or it would widen the weights."""
+    if hasattr(value, "dtype"):
+        return jax.dtypes.canonicalize_dtype(value.dtype)
+    return np.dtype({bool: np.bool_, int: np.int32, float: np.float32}[type(value)])
+
+
 def lookup(values: jax.Array, positions: Index, fill: int = 0) -> jax.Array:
     """`values[positions]`, with `fill` at padding and past the end."""
     return (

@@ -1,6 +1,7 @@
 """Pytree arithmetic that `optax.tree` lacks."""
 
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -61,3 +62,14 @@ def packed(tree: PyTree) -> tuple[list[jax.Array], Callable[[list[jax.Array]], P
 
 def all_finite(tree: PyTree) -> jax.Array:
     return jnp.stack([jnp.isfinite(part).all() for part in packed(tree)[0]]).all()
+
+
+def narrowed(new: PyTree, old: PyTree) -> PyTree:
+    """`new` in the dtypes of `old`, where `jax_enable_x64` has widened a count or a sum."""
+
+    def cast(now: Any, was: Any) -> Any:
+        is_wider = now.dtype in (jnp.int64, jnp.float64) and was.dtype.kind == now.dtype.kind
+        return now.astype(was.dtype) if is_wider else now
+
+    is_alike = jax.tree.structure(new) == jax.tree.structure(old)
+    return jax.tree.map(cast, new, old) if jax.config.values["jax_enable_x64"] and is_alike else new

@@ -19,13 +19,17 @@ if TYPE_CHECKING:
 
 Inputs: TypeAlias = Literal["table", "text", "image"]
 
+SCALING_ROWS = 256
+"""Without a warm-up, a table's scaling is fitted on this many leading rows."""
+
 
 @dataclass(frozen=True)
 class Tokenizer:
-    """Turns texts into rows of int32 token ids, padded. `name` identifies it in caches."""
+    """Turns texts into rows of int32 token ids, padded. `name` and `content` identify it."""
 
     name: str
     encode: Callable[[Sequence[str]], np.ndarray] = field(compare=False)
+    content: Callable[[], str] = field(default=str, compare=False)
 
 
 @dataclass(frozen=True)
@@ -80,7 +84,9 @@ class Dataset:
         encoder: For a user's files: what maps later files to `x` and `y` in the same way.
         wild_values: Those of `notes` that name a value on which training may diverge.
         input_rows: Each row's position in the user's input, from 0. None is the same order.
-        times: Each row's datetime64, if the time is a date. A shuffle or a schedule unsorts them.
+        times: Each row's datetime64 by its own clock, if the time is a date. They may be unsorted.
+        moments: If some rows share a time: a number for each row, which grows with its time.
+        content: Where `fingerprint` covers only some of `x`, a digest of all of it.
         column: Gives an input column by name, as a string for each row, empty where it has none.
     """
 
@@ -98,12 +104,28 @@ class Dataset:
     wild_values: tuple[str, ...] = ()
     input_rows: np.ndarray | None = None
     times: np.ndarray | None = None
+    moments: np.ndarray | None = None
+    content: str = ""
     column: Callable[[str], np.ndarray] | None = None
 
     def all_notes(self) -> list[str]:
         """With what training has since found out about the rows."""
         files = getattr(rows := without_columns(self.x), "rows", rows)
         return [*self.notes, *(files.damage_notes() if hasattr(files, "damage_notes") else ())]
+
+    @property
+    def fitting_rows(self) -> np.ndarray:
+        initial = self.split.initial
+        return initial if len(initial) else np.arange(min(SCALING_ROWS, len(self.y)))
+
+    @property
+    def labels(self) -> list[Any]:
+        """The classes, in the type that the source has them in."""
+        target = self.encoder.target if self.encoder else None
+        names = list(self.classes or ())
+        if target:
+            return target.but(classes=tuple(names)).values
+        return list(range(len(names))) if names == list(map(str, range(len(names)))) else names
 
     @property
     def task(self) -> Task:

@@ -8,6 +8,7 @@ import numpy as np
 from ocljax.core.errors import InputError
 from ocljax.core.mixed_rows import without_columns
 from ocljax.data.dataset import Dataset
+from ocljax.data.encode.column_kinds import holds_codes, settle_units
 from ocljax.data.encode.encoder import Encoder
 from ocljax.data.encode.features import Features
 from ocljax.data.read.conventions import Conventions
@@ -16,7 +17,7 @@ from ocljax.data.read.labels import read_labels
 from ocljax.data.read.numbers import scan_numbers, settle_decimal
 from ocljax.data.read.times import read_times, time_columns
 
-_WORDS_IN_TEXT = 4
+_WORDS_IN_TEXT, _SAMPLE, _MOST_LABELS = 4, 1000, 20_000
 
 
 def describe_file(
@@ -25,6 +26,8 @@ def describe_file(
     """Each column's content, and with an `encoder` the use that is made of it."""
     notes = list(frame.notes)
     uses = _uses(encoder) if encoder else {}
+    if not encoder:
+        conventions = settle_units(frame, list(frame.columns), conventions)
     try:
         conventions = settle_decimal(frame, list(frame.columns), conventions)
     except InputError as doubt:
@@ -33,7 +36,7 @@ def describe_file(
     for name in frame.columns:
         column = {"name": name, "use": uses.get(normalised(name), "unused" if encoder else None)}
         try:
-            column |= _content(frame, name, conventions)
+            column |= _content(frame, name, conventions, column["use"])
         except InputError as problem:
             column |= {"holds": "unclear", "missing": None, "values": str(problem)}
         columns.append(column)
@@ -56,35 +59,47 @@ def _uses(encoder: Encoder) -> dict[str, str]:
     return {normalised(name): use for name, use in (uses | {encoder.target.name: "target"}).items()}
 
 
-def _content(frame: Frame, name: str, conventions: Conventions) -> dict[str, Any]:
-    numbers = scan_numbers(frame, name, conventions)
-    if numbers.are_most:
-        values = f"{np.nanmin(numbers.values):g} to {np.nanmax(numbers.values):g}"
-        if numbers.foreign.any():
-            values += f"; {numbers.foreign.sum():,} not numbers, "
-            values += f"the first at {frame.place(int(numbers.foreign.argmax()))}"
-        missing = np.isnan(numbers.values) & ~numbers.foreign
-        return {"holds": "numbers", "missing": int(missing.sum()), "values": values}
-    labels = read_labels(frame, name, conventions)
-    missing_count = int((labels.of_row < 0).sum())
+def _content(frame: Frame, name: str, conventions: Conventions, use: str | None) -> dict[str, Any]:
+    """The first cells tell its kind, so that no label is made of each number or date."""
+    filled = np.flatnonzero(np.asarray(frame[name].is_valid()))
+    sample = frame.take(filled[:_SAMPLE])
+    are_codes = use != "feature: number" and (frame.is_nominal(name) or holds_codes(sample, name))
+    first = scan_numbers(sample, name, conventions)
+    if not are_codes and (first.are_most or not first.foreign.any()):
+        numbers = scan_numbers(frame, name, conventions)
+        if numbers.are_most:
+            values = f"{np.nanmin(numbers.values):g} to {np.nanmax(numbers.values):g}"
+            values += f" {(conventions.units or {}).get(normalised(name), '')}".rstrip()
+            if numbers.foreign.any():
+                values += f"; {numbers.foreign.sum():,} not numbers, "
+                values += f"the first at {frame.place(int(numbers.foreign.argmax()))}"
+            missing = np.isnan(numbers.values) & ~numbers.foreign
+            return {"holds": "numbers", "missing": int(missing.sum()), "values": values}
+    if not are_codes and _has_dates(sample.take(np.flatnonzero(first.foreign)[:5]), name):
+        times = read_times(frame, name, conventions).clock.astype("datetime64[s]")
+        values = f"{np.nanmin(times)} to {np.nanmax(times)}"
+        return {"holds": "dates", "missing": int(np.isnan(times).sum()), "values": values}
+    # A label is made of each different cell, which is slow where nearly all differ.
+    shown_rows = frame if len(frame.text(name).unique()) <= _MOST_LABELS else sample
+    labels = read_labels(shown_rows, name, conventions)
+    missing_count = (
+        int((labels.of_row < 0).sum()) if shown_rows is frame else len(frame) - len(filled)
+    )
     if not labels.keys:
         return {"holds": "nothing", "missing": missing_count, "values": ""}
-    if _has_dates(frame.take(np.flatnonzero(labels.of_row >= 0)[:5]), name):
-        times = read_times(frame, name, conventions)[0].astype("datetime64[s]")
-        values = f"{np.nanmin(times)} to {np.nanmax(times)} UTC"
-        return {"holds": "dates", "missing": int(np.isnan(times).sum()), "values": values}
+    count = f"{len(labels.keys):,}" if shown_rows is frame else f"over {_MOST_LABELS:,}"
     words = np.mean([len(key.split()) for key in labels.keys[:1000]])
     commonest = [shown(labels.names[i]) for i in np.argsort(-labels.counts, kind="stable")[:3]]
-    is_text = words > _WORDS_IN_TEXT and len(labels.keys) > len(frame) / 2
+    is_text = words > _WORDS_IN_TEXT and len(labels.keys) > len(shown_rows) / 2
     return {
         "holds": "text" if is_text else "categories",
         "missing": missing_count,
-        "values": f"{len(labels.keys):,} distinct: {', '.join(commonest[: 1 if is_text else 3])}",
+        "values": f"{count} distinct: {', '.join(commonest[: 1 if is_text else 3])}",
     }
 
 
 def _has_dates(sample: Frame, name: str) -> bool:
-    for order in ("dmy", "mdy"):
+    for order in ("dmy", "mdy", "ymd") if len(sample) else ():
         with contextlib.suppress(InputError):
             times = read_times(sample, name, Conventions().but(date_order=order))[0]
             return times.dtype.kind == "M" and not np.isnan(times).all()

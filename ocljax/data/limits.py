@@ -1,11 +1,18 @@
 """Sizes beyond which a file is surely a mistake, and is refused before it fills the memory."""
 
+from pathlib import Path
+
+from ocljax.core.errors import InputError
+
 COLUMNS = 20_000
-CELLS = 2_000_000_000
-"""Of a Parquet or libsvm file, whose size on disk says little of its size in memory."""
-UNPACKED_BYTES, UNPACKED_RATIO = 256_000_000, 100
-"""A compressed file may pass one of these, but not both."""
-FIELD_CHARACTERS = 10_000_000
+UNPACKED_BYTES, UNPACKED_RATIO, DECODED_RATIO = 256_000_000, 100, 1000
+"""A file may grow beyond these bytes, or by its ratio, but not both.
+
+Cells that are stored as runs, by dictionary or sparsely grow more than compressed bytes do.
+"""
+ROW_BYTES = 2**24
+SHEET_CELLS = 4_000_000
+"""That a sheet may span, unless its XML has more bytes than that."""
 CLASSES = 50_000
 CATEGORIES = 100_000
 """Distinct values of a categorical feature, in the rows that it is fitted on."""
@@ -14,3 +21,26 @@ INPUT_WIDTH = 100_000
 IMAGE_PIXELS = 80_000_000
 IMAGE_SIDE = 2048
 """Of an image as the model receives it."""
+
+_BYTES_A_CELL, _BYTES_A_ROW = 8, 64
+
+
+def check_columns(path: Path, columns: int) -> None:
+    if columns > COLUMNS:
+        raise InputError(
+            f"{path} has {columns:,} columns, and the limit is {COLUMNS:,}. "
+            "Save it with one row an example, and only the columns that are needed."
+        )
+
+
+def check_growth(path: Path, stored: int, size: int, ratio: int = UNPACKED_RATIO) -> None:
+    """Refuse `stored` bytes that would take `size` in memory."""
+    if size > max(UNPACKED_BYTES, ratio * stored):
+        raise InputError(
+            f"{path} unpacks to over {UNPACKED_BYTES // 10**6} MB and over {ratio:,} times its "
+            "size, which is the limit. If it really is a table, unpack it or save it as CSV."
+        )
+
+
+def check_cells(path: Path, stored: int, rows: int, cells: int) -> None:
+    check_growth(path, stored, _BYTES_A_ROW * rows + _BYTES_A_CELL * cells, DECODED_RATIO)

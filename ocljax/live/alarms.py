@@ -11,7 +11,7 @@ from typing import TypeAlias
 import numpy as np
 
 from ocljax.data.encode.encoder import Encoder
-from ocljax.data.encode.wild import is_nines
+from ocljax.data.encode.wild import are_nines
 from ocljax.data.read.frame import shown
 from ocljax.live.columns import BESIDE, TOKENS, Column, Columns
 from ocljax.live.records import Alarm, AlarmKind
@@ -170,7 +170,7 @@ def _far(
         return
     # A long tail gives a far value now and then, but rarely two, and never a code.
     are_many = far.mean() >= share and (not share or far.sum() >= min(2, len(values)))
-    if are_many or (is_target and (turns_negative[far].any() or any(map(is_nines, values[far])))):
+    if are_many or (is_target and (turns_negative[far].any() or are_nines(values[far]).any())):
         example = values[far][beyond[far].argmax()]
         yield (
             "range",

@@ -41,6 +41,7 @@ def store_settings(folder: StateFolder, settings: Settings) -> None:
         )
     data = raw["data"]
     raw["data"] = {key: data[key] for key in _KEPT_OF_DATA} | {"path": PurePath(data["path"]).name}
+    raw["data"] |= {} if data["positive"] is None else {"positive": data["positive"]}
     # The next machine may have other devices.
     raw["compute"] |= {"devices": None, "memory_gb": None}
     model = raw["model"]

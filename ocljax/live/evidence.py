@@ -5,7 +5,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 import pandas as pd
 
-from ocljax.config.metrics import metric_for
+from ocljax.config.positive import metric_on
+from ocljax.config.schema import Config
 from ocljax.core.metrics import METRICS, Metric
 from ocljax.core.task import Task
 from ocljax.data.dataset import Dataset
@@ -17,11 +18,11 @@ from ocljax.protocols.metrics import Scored, metrics_for
 _RESAMPLES = 100
 
 
-def gate_metric(task: Task, configured: Metric | None) -> Metric:
+def gate_metric(config: Config, dataset: Dataset) -> Metric:
     """Pearson r would miss a model that is wrong by a factor, so a regression is held to MAE."""
-    if task.is_regression and not (configured and configured.function):
+    if dataset.task.is_regression and not (config.metric and config.metric.function):
         return METRICS["mae"]
-    return metric_for(configured, task)
+    return metric_on(config, dataset)[0]
 
 
 def shortfall(metric: Metric, score: float, reference: float) -> float:
@@ -31,21 +32,25 @@ def shortfall(metric: Metric, score: float, reference: float) -> float:
 
 @dataclass(frozen=True)
 class Evidence:
-    """`probabilities` is shaped `[rows, classes]`, and is None in a regression."""
+    """`logits` is shaped `[rows, classes]`, and is None in a regression."""
 
     predicted: np.ndarray
     actual: np.ndarray
-    probabilities: np.ndarray | None
+    logits: np.ndarray | None
     task: Task
     metric: Metric
 
     def __len__(self) -> int:
         return len(self.actual)
 
+    @property
+    def probabilities(self) -> np.ndarray | None:
+        return None if self.logits is None else probabilities_of(self.logits)
+
     def take(self, rows: np.ndarray) -> "Evidence":
-        shares = None if self.probabilities is None else self.probabilities[rows]
+        logits = None if self.logits is None else self.logits[rows]
         return replace(
-            self, predicted=self.predicted[rows], actual=self.actual[rows], probabilities=shares
+            self, predicted=self.predicted[rows], actual=self.actual[rows], logits=logits
         )
 
     @property
@@ -111,9 +116,7 @@ class Evidence:
     def _value(self, metric: Metric) -> float | None:
         """The one place where the gate computes a metric."""
         rows = np.arange(len(self))
-        with np.errstate(divide="ignore"):
-            logits = None if self.probabilities is None else np.log(self.probabilities)
-        scored = Scored(rows, self.predicted, self.actual, rows >= 0, self.task, logits)
+        scored = Scored(rows, self.predicted, self.actual, rows >= 0, self.task, self.logits)
         value = float(scored.score(metric))
         return value if np.isfinite(value) else None
 
@@ -129,7 +132,7 @@ class Scorer:
 
     def __init__(self, network: Network, dataset: Dataset) -> None:
         self.network, self.dataset = network, dataset
-        self._metric = gate_metric(dataset.task, network.config.metric)
+        self._metric = gate_metric(network.config, dataset)
         self._outputs: dict[int, np.ndarray] = {}
 
     def on(self, *parts: np.ndarray) -> Evidence:
@@ -146,5 +149,6 @@ class Scorer:
         if task.is_regression:
             return Evidence(network.decide(outputs), y[ids], None, task, metric)
         # A model gives no chance to a class that came after it.
-        shares = np.pad(probabilities_of(outputs), ((0, 0), (0, task.outputs - outputs.shape[1])))
-        return Evidence(network.decide(outputs), y[ids].astype(int), shares, task, metric)
+        newer = ((0, 0), (0, task.outputs - outputs.shape[1]))
+        logits = np.pad(outputs, newer, constant_values=-np.inf)
+        return Evidence(network.decide(outputs), y[ids].astype(int), logits, task, metric)

@@ -15,7 +15,7 @@ from ocljax.core.mixed_rows import without_columns
 from ocljax.data.encode.encoder import Encoder
 from ocljax.data.encode.features import Encoding
 from ocljax.data.encode.images import Images
-from ocljax.data.encode.suspects import wild_targets
+from ocljax.data.encode.suspects import note_wild_targets
 from ocljax.data.images.survey import Decoding, survey
 from ocljax.data.read.frame import Frame, shown
 from ocljax.data.read.labels import label_key
@@ -62,6 +62,13 @@ def batch_labels(frame: Frame, encoder: Encoder, settings: Settings) -> pa.Array
             )
         encoder = encoder.with_classes(fresh)
     return labels_of(encoder.y(frame), encoder.target.classes)
+
+
+def label_notes(frame: Frame, encoder: Encoder, labels: pa.Array) -> list[str]:
+    how = Encoding(is_live=True)
+    if encoder.target.classes is None:
+        note_wild_targets(frame, encoder.target, np.asarray(labels, float), None, how)
+    return how.all_notes()
 
 
 def read_ids(folder: StateFolder, frame: Frame, column: str | None) -> pa.Array:
@@ -181,8 +188,7 @@ def take_rows(
     x, readable, encoder, notes = encoded(frame, encoder, settings.config, Encoding(is_live=True))
     frame = frame.take(readable)
     labels = batch_labels(frame, encoder, settings)
-    if encoder.target.classes is None:
-        notes += wild_targets(frame, encoder.target, np.asarray(labels, float), None)
+    notes += label_notes(frame, encoder, labels)
     parts = parts_of(len(version.periods), np.ones(len(frame), bool), None, settings.config)
     rows = {"id": read_ids(folder, frame, column), "part": parts, "label": labels}
     batch = store_rows(folder, settings.config, frame, encoder, x, rows)

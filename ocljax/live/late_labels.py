@@ -1,14 +1,12 @@
 """Labels that arrive after their rows, matched to them by id."""
 
-import numpy as np
 import pandas as pd
 import pyarrow as pa
 
 from ocljax.core.errors import InputError
-from ocljax.data.encode.suspects import wild_targets
 from ocljax.data.read.reading import read_frame
 from ocljax.live.batches import add_batch, labelled_rows
-from ocljax.live.intake import as_configured, batch_labels, new_batch, read_ids
+from ocljax.live.intake import as_configured, batch_labels, label_notes, new_batch, read_ids
 from ocljax.live.records import StoredBatch, Version
 from ocljax.live.settings import Settings
 from ocljax.live.sources import Source, read_source
@@ -42,9 +40,7 @@ def take_labels(
             f"No labelled row of {frame.name} has the '{column}' of a row that `ocljax update` "
             "has stored. Check the ids, and update with the rows before labelling them."
         )
-    notes = list(frame.notes)
-    if encoder.target.classes is None:
-        notes += wild_targets(frame, encoder.target, np.asarray(labels, float), None)
+    notes = [*frame.notes, *label_notes(frame, encoder, labels)]
     if strays := len(given) - len(matched):
         notes.append(f"{strays:,} labels match no row of an earlier update, and are left out.")
     fresh = matched[matched["label"].to_numpy(object) != matched["held"].to_numpy(object)]

@@ -86,16 +86,21 @@ class Predictor:
 
     def predict(self, source: Source) -> pd.DataFrame:
         """A row for each of the source's. `attrs` has the `version`, `notes` and `alarms`."""
-        frame, classes = read_batch(source, self.encoder), self.encoder.target.classes
+        frame = read_batch(source, self.encoder, keeps_empty=True)
+        classes = self.encoder.target.classes
         answers = self.answer(frame, every_row=True)
         decided = self.network.decide(answers.outputs)
         columns: dict[str, Any] = {"prediction": decided}
         if classes is not None:
-            shares = probabilities_of(answers.outputs).T
-            columns = {"prediction": np.array(classes, object)[decided]}
+            shares, labels = probabilities_of(answers.outputs).T, self.encoder.target.values
+            kind = object if isinstance(labels[0], str) else None
+            columns = {"prediction": np.array(labels, kind)[decided]}
             columns |= {f"probability_{name}": p for name, p in zip(classes, shares, strict=True)}
         if len(answers.readable) < len(frame):
-            spread = pd.DataFrame(columns, index=answers.readable).reindex(range(len(frame)))
+            spread = pd.DataFrame(columns, index=answers.readable)
+            # A gap would turn whole numbers into floats.
+            spread = spread.astype({"prediction": object} if classes else {})
+            spread = spread.reindex(range(len(frame)))
             columns = {name: cells.array for name, cells in spread.items()}
         # A folder of images has no order that its owner knows, so their paths name the rows.
         images = self.encoder.inputs.names if self.encoder.inputs.kind == "image" else []

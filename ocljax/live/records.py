@@ -8,8 +8,9 @@ from pydantic import Field
 from ocljax.data.encode.encoder import Encoder
 from ocljax.data.read.conventions import Conventions, Record
 
-FORMAT = 2
-"""Of a folder. Format 1 stores ids folded like labels, and its encoders bound no value."""
+FORMAT = 3
+"""Of a folder. Format 1 stores ids folded like labels, and its encoders bound no value. Format 2's
+read no units, and bound no target."""
 OUTPUT_FORMAT = 1
 """Of what `--json` prints."""
 

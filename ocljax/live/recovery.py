@@ -61,7 +61,7 @@ def _stored_config(path: Path) -> State | None:
         return state
     for file in filter(Path.is_file, (path / STATE, path / COPY)):
         text = file.read_text("utf-8", errors="replace")
-        if head := re.match(r'\{\s*"format": ([12]),\s*"config": ', text):
+        if head := re.match(r'\{\s*"format": ([0-9]),\s*"config": ', text):
             with contextlib.suppress(ValueError):
                 config, _ = json.JSONDecoder().raw_decode(text, head.end())
                 return State(format=int(head[1]), config=config)

@@ -168,7 +168,7 @@ def _with_numbers(usual: Usual, values: np.ndarray, is_target: bool) -> Usual:
         )
     is_wild = np.isin(values, codes)
     if usual.span is None:
-        is_wild |= wild.unfit(values)
+        is_wild |= wild.unfit(values)[0]
     else:
         is_wild |= usual.beyond(values) > (FAR_TARGET if is_target else FAR_FEATURE)
     # If most are far, the column has moved, and the user has accepted that.

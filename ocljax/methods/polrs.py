@@ -59,8 +59,8 @@ def polrs(intervals: Size = 18) -> Method:
     def observe(
         learner: Learner, state: TrainState, population: Population, batch: Batch
     ) -> Population:
-        def merit(weights: Weights) -> jax.Array:
-            outputs = learner.outputs(weights, batch)
+        def merit(member: TrainState) -> jax.Array:
+            outputs = learner.outputs(member.serving, batch)
             if learner.task.is_regression:
                 per_row = -learner.task.loss(outputs, batch.y)
             else:
@@ -69,7 +69,7 @@ def polrs(intervals: Size = 18) -> Method:
             per_row = jnp.where(jnp.isfinite(outputs).all(-1), per_row, -jnp.inf)
             return jnp.where(batch.mask, per_row, 0).sum()
 
-        gained = _each(merit, population.members.weights)
+        gained = _each(merit, population.members)
         return population._replace(merits=population.merits + gained)
 
     def update(
@@ -79,7 +79,7 @@ def polrs(intervals: Size = 18) -> Method:
         interval = jnp.int32(clock.position * jnp.minimum(intervals, clock.length) // clock.length)
 
         def restart() -> Population:
-            leader = learner.start(old.leading(old.members.weights))
+            leader = learner.start(old.leading(old.members).serving)
             return _around(leader, old.leading(old.rates), interval)
 
         population = jax.lax.cond(interval > old.interval, restart, lambda: old)
@@ -93,6 +93,6 @@ def polrs(intervals: Size = 18) -> Method:
         return state, population._replace(members=members), {"loss": loss, "rate_factor": rate}
 
     def serve(state: TrainState, population: Population) -> Weights:
-        return population.leading(population.members.weights)
+        return population.leading(population.members).serving
 
     return Method(init=init, update=update, serve=serve, observe=observe, draws=NEW_AND_REPLAY)

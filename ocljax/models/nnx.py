@@ -7,15 +7,16 @@ from typing import Any
 import jax
 from flax import nnx
 
-from ocljax.core.model import Model, Weights, features_are_wanted, guess_features, model_of
+from ocljax.core.model import Model, Weights, adapted, features_are_wanted, guess_features
 from ocljax.core.rows import PyTree
-from ocljax.models.linen import accepted_options
+from ocljax.models.linen import accepted_options, modes
 
 
 def from_nnx(build: Callable[[nnx.Rngs], nnx.Module]) -> Model:
-    """Adapt a module whose `__call__` takes a batch, and optionally `train` and `mask`.
+    """Adapt a module whose `__call__` takes a batch, and optionally a flag for its mode and `mask`.
 
-    The module is put in `train()` or `eval()` mode for each call. Variables other than parameters,
+    The module is put in `train()` or `eval()` mode for each call, and is given the flags that
+    `from_linen` knows, as arguments or attributes. Variables other than parameters,
     such as batch statistics, become the weights' `stats`. Its random streams are seeded from the
     step's key, so they are no part of the weights. A module with batch norm should pass `mask` on
     to it, or padding reaches its statistics.
@@ -48,15 +49,26 @@ def from_nnx(build: Callable[[nnx.Rngs], nnx.Module]) -> Model:
             _filled(stats, weights.stats),
         )
         train = key is not None
-        module.train() if train else module.eval()
+        (module.train if train else module.eval)(**{n: modes(train)[n] for n in _flags(module)})
         for _, layer in nnx.iter_graph(module) if features_are_wanted() else ():
             if isinstance(layer, nnx.Linear | nnx.LinearGeneral):
                 # The module is this call's own copy.
                 object.__setattr__(layer, "__class__", _watched(type(layer)))
-        outputs = module(x, **accepted_options(module, train=train, mask=mask))
+        outputs = module(x, **accepted_options(module, **modes(train), mask=mask))
         return outputs, nnx.to_pure_dict(_split(module)[-1]) if train else weights.stats
 
-    return model_of(init, apply)
+    def mode_flags() -> set[str]:
+        module = nnx.merge(*outline())
+        return _flags(module) | accepted_options(module, **modes(True)).keys()
+
+    return adapted(init, apply, mode_flags)
+
+
+def _flags(module: nnx.Module) -> set[str]:
+    """The attributes for its mode that `train()` and `eval()` would leave alone."""
+    layers = [layer for _, layer in nnx.iter_graph(module) if isinstance(layer, nnx.Module)]
+    names = ("training", "is_training")
+    return {name for name in names for layer in layers if isinstance(vars(layer).get(name), bool)}
 
 
 @functools.cache

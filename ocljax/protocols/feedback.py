@@ -9,7 +9,7 @@ import numpy as np
 from ocljax.core.pools import Span
 from ocljax.core.randomness import fold, jit_unless_numpy, shuffled
 from ocljax.core.rows import Array, Index, Scalar, namespace
-from ocljax.core.stream import Parts
+from ocljax.core.stream import Parts, Stream
 
 _MILLION = 1_000_000
 
@@ -92,3 +92,17 @@ def as_they_arrive(feedback: Feedback, delays: Array, batch_size: int) -> Feedba
     least = jax.lax.cummin(spare) if xp is jnp else np.minimum.accumulate(spare)
     served = (least + batches * batch_size).astype(np.int32)
     return Feedback(ids[order], served, feedback.hidden_offsets)
+
+
+def arrivals(feedback: Feedback, stream: Stream, batch_size: int) -> tuple[Array, Array]:
+    """On the host: the revealed rows as their labels arrive, and how many have before each batch.
+
+    Only training has to wait its turn. A label is known as soon as it is there.
+    """
+    if stream.delays is None:
+        return feedback.history, feedback.revealed_offsets
+    ids, rows = feedback.ids[: feedback.hidden_offsets[0]], stream.train.rows(1, stream.train.count)
+    batch = np.zeros(len(stream.delays), int)
+    batch[rows] = np.arange(len(rows)) // batch_size
+    due = batch[ids] + stream.delays[ids]
+    return ids, due.searchsorted(np.arange(len(feedback.revealed_offsets)))

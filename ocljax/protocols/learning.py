@@ -14,7 +14,7 @@ from jax.extend.core import get_opaque_trace_state
 
 from ocljax.core.draws import Draw, Epoch, batches_in
 from ocljax.core.errors import InputError
-from ocljax.core.learner import Learner, TrainState
+from ocljax.core.learner import Learner, TrainState, schedule_free_states
 from ocljax.core.method import Batches, Diagnostics, Drawn, Method
 from ocljax.core.model import Model, Weights
 from ocljax.core.pools import (
@@ -33,8 +33,8 @@ from ocljax.core.rows import PADDING, Batch, Index, PyTree, Scalar, ceil_div, lo
 from ocljax.core.store import Store, UnplannedReadError
 from ocljax.core.stream import Stream
 from ocljax.core.task import Loss, Task
-from ocljax.core.trees import all_finite
-from ocljax.protocols.loop import AHEAD, CHUNK, has_fixed_loops, run_steps
+from ocljax.core.trees import all_finite, narrowed
+from ocljax.protocols.loop import AHEAD, CHUNK, has_fixed_loops, kept_if, run_steps
 from ocljax.protocols.memory import Memory, with_payloads
 
 Schedule: TypeAlias = Callable[[jax.Array], Scalar]
@@ -114,10 +114,13 @@ class Trainer:
         if not names:
             _check_outputs(learner, weights, jax.eval_shape(learner.example))
             batches = self.blank_batches(stream, train, extra, self.method.draws)
-            updated = jax.eval_shape(
-                lambda: self.method.update(learner, train, extra, batches, jax.random.key(0))
-            )
-            names = _diagnostics_of(updated, (train, extra))
+
+            def update() -> PyTree:
+                updated = self.method.update(learner, train, extra, batches, jax.random.key(0))
+                is_whole = isinstance(updated, tuple) and len(updated) == 3
+                return (*narrowed(updated[:2], (train, extra)), updated[2]) if is_whole else updated
+
+            names = _diagnostics_of(jax.eval_shape(update), (train, extra))
         totals = {name: jnp.float32(0) for name in names}
         counts = (
             jnp.zeros(stream.task.outputs, jnp.int32) if self.class_weight == "balanced" else None
@@ -184,7 +187,8 @@ class Trainer:
             positions = step * self.batch_size + jnp.arange(self.batch_size)
             store.announce(ids_at(pool, positions + AHEAD * self.batch_size))
             known = lookup(store.known, ids_at(pool, positions))
-            return add(carry, self.gather(store, pool, jnp.where(known, positions, PADDING)))
+            batch = self.gather(store, pool, jnp.where(known, positions, PADDING))
+            return narrowed(add(carry, batch), carry)
 
         return jax.lax.fori_loop(0, ceil_div(size_of(pool), self.batch_size), add_batch, carry)
 
@@ -211,7 +215,8 @@ class Trainer:
         )
         totals = {name: t + jnp.float32(seen[name]) for name, t in learning.totals.items()}
         learning = learning.marked_unless(jnp.isfinite(seen["loss"]))
-        return Learning(train, extra, learning.updates + 1, learning.diverged_at, totals, counts)
+        updated = Learning(train, extra, learning.updates + 1, learning.diverged_at, totals, counts)
+        return narrowed(updated, learning)
 
     def _epoch_batch(self, batches: Batches) -> Batch:
         return next(batches[n] for n, draw in self.method.draws.items() if isinstance(draw, Epoch))
@@ -279,6 +284,10 @@ class Trainer:
             announce=announce if store.is_streamed else None,
             fixed=has_fixed_loops(store, learning.train.weights),
         )
+        if schedule_free_states(learning.train.opt_state):
+            # The phase's result is its average, and the next phase starts from there.
+            ended = learner.start(learning.train.serving)
+            learning = learning._replace(train=kept_if(stop >= steps, ended, learning.train))
         return learning.marked_unless((stop < steps) | all_finite(learning.train.weights))
 
     def serve(self, learning: Learning) -> Weights:

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from ocljax.core.errors import unknown
-from ocljax.core.metrics import METRICS, Metric
+from ocljax.core.metrics import METRICS, Metric, Ranking
 from ocljax.core.task import Task
 
 _RESCORED_ROWS = 200_000
@@ -75,6 +75,8 @@ class Scored:
             given = rows.probabilities if metric.needs_probabilities else rows.predicted
             if not (len(given) and np.isfinite(given).all()):
                 return np.nan
+            if isinstance(metric, Ranking):
+                return metric.of_logits(rows.actual, rows.outputs)
             try:
                 return metric(rows.actual, given[:, 1] if given.shape[1:] == (2,) else given)
             except ValueError:  # As scikit-learn says that a class is absent.

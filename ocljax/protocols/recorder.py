@@ -45,6 +45,7 @@ class Scoring:
         keeps_rows: The log holds every online prediction, whatever the protocol.
         diagnostics: The method's own, besides its loss.
         by_task: The periods are a class-incremental scenario's tasks.
+        written: The standardised targets to score against, if the stream has others to train on.
     """
 
     metric: Metric
@@ -53,6 +54,7 @@ class Scoring:
     keeps_rows: bool = False
     diagnostics: tuple[str, ...] = ()
     by_task: bool = False
+    written: np.ndarray | None = None
 
 
 class Recorder:
@@ -176,7 +178,8 @@ class Recorder:
 
     def beside_truth(self, ids: np.ndarray, predicted: np.ndarray) -> Scored:
         """`predicted` is in the target's own units, and may have a leading axis of runs."""
-        store, actual = self.stream.store, self.in_own_units(self.stream.store.y[ids])
+        store, written = self.stream.store, self.scoring.written
+        actual = self.in_own_units((store.y if written is None else written)[ids])
         truth = Scored(ids, None, actual, store.known[ids] & (ids >= 0), self.stream.task)
         return self.with_predictions(truth, predicted)
 

@@ -86,9 +86,9 @@ def comparable(runs: Sequence[Result]) -> list[list[Result]]:
 
 
 def _scoring(run: Result) -> str:
-    return json.dumps(
-        [run.config["protocol"]["name"], run.metric, run.config["data"]], sort_keys=True
-    )
+    # Two functions may have one name.
+    metric = [run.metric, run.environment.get("metric")]
+    return json.dumps([run.config["protocol"]["name"], metric, run.config["data"]], sort_keys=True)
 
 
 def leaderboard(runs: Sequence[Result], select_on: float | None = None) -> list[Standing]:

@@ -86,7 +86,7 @@ class Result:
 
     def write_files(self, path_of: Callable[[str], AnyPath]) -> "Result":
         for kind in self.saved_kinds:
-            write_saved(kind, self._saved[kind], path_of(FILES[kind]))
+            write_saved(kind, self._load(kind), path_of(FILES[kind]))
         return self.with_files(path_of)
 
     @property

@@ -15,6 +15,9 @@ FILES = {"predictions": "predictions.parquet", "weights": "weights.safetensors"}
 def write_saved(kind: str, value: Any, path: AnyPath) -> None:
     """`value` is a data frame, or named arrays."""
     if kind == "predictions":
+        if (value := value.copy(deep=False))["target"].dtype == "category":
+            # Parquet gives categories of numbers back as plain numbers.
+            value.attrs["classes"] = value["target"].cat.categories.tolist()
         write_whole(path, value.to_parquet(index=False))
         return
     from ocljax.storage.arrays import save_tensors
@@ -32,7 +35,10 @@ def read_saved(kind: str, path: AnyPath) -> Any:
     if kind == "predictions":
         import pandas as pd
 
-        return pd.read_parquet(io.BytesIO(path.read_bytes()))
+        rows = pd.read_parquet(io.BytesIO(path.read_bytes()))
+        classes = rows.attrs.pop("classes", None)
+        names = ("target", "prediction") if classes else ()
+        return rows.astype(dict.fromkeys(names, pd.CategoricalDtype(classes)))
     from ocljax.storage.arrays import load_tensors
 
     if isinstance(path, Path):

@@ -21,7 +21,6 @@ from ocljax.core.store import Store
 from ocljax.core.stream import Extent, Length, Parts, Stream
 from ocljax.data.dataset import Dataset, Request, Tabular
 from ocljax.data.delays import read_delays
-from ocljax.data.split.cutting import Cut
 from ocljax.runner.features import cached_features, feature_width
 from ocljax.runner.placement import Layout, device_bytes
 from ocljax.storage.cache import fingerprint_of
@@ -46,24 +45,64 @@ def bucket(count: int, bytes_each: int = 16) -> int:
 
 
 class RunData:
-    """A data set as one model sees it: as features, if `frozen` names a backbone."""
+    """A data set as one run sees it.
+
+    Attributes:
+        frozen: The backbone whose features are its inputs, if there is one.
+        delays: In real time, how many batches late each row's label is.
+        taught: The targets that are trained on, if those are not all as they were written.
+    """
 
     def __init__(
-        self, dataset: Dataset, frozen: Choice | None = None, delay_column: str | None = None
+        self,
+        dataset: Dataset,
+        frozen: Choice | None = None,
+        delays: np.ndarray | None = None,
+        taught: np.ndarray | None = None,
     ) -> None:
-        self.dataset, self.frozen, self.delay_column = dataset, frozen, delay_column
+        self.dataset, self.frozen, self.delays, self.taught = dataset, frozen, delays, taught
         self._inputs: dict[tuple[Any, ...], Any] = {}
         self._columns: dict[str, Any] = {}
+
+    def but(self, **changes: Any) -> "RunData":
+        own = {name: getattr(self, name) for name in ("dataset", "frozen", "delays", "taught")}
+        other = RunData(**own | changes)
+        other._columns = self._columns
+        other._inputs = self._inputs if other.dataset.x is self.dataset.x else {}
+        return other
+
+    @property
+    def y(self) -> np.ndarray:
+        """The targets that are trained on."""
+        return self.dataset.y if self.taught is None else self.taught
+
+    @functools.cached_property
+    def written(self) -> np.ndarray | None:
+        """The targets as they were given, on the stream's scale, if others are trained on."""
+        if self.taught is None:
+            return None
+        scaled = (self.dataset.y - self.host.target_mean) / self.host.target_scale
+        return np.nan_to_num(scaled.astype(np.float32))
+
+    @functools.cached_property
+    def may_have_wild_targets(self) -> bool:
+        """If the two farthest are not wild when they come first, then none is in any order."""
+        y, first, encoder = self.y, self.dataset.split.initial, self.dataset.encoder
+        if not (encoder and encoder.target.is_bounded and len(first)):
+            return False
+        from ocljax.data.encode.wild import bounded_targets
+
+        ends = (np.array([end]) for end in (np.nanargmin(y), np.nanargmax(y)))
+        return any(np.nansum(abs(bounded_targets(y, first, end) - y)) for end in ends)
 
     def training_on(self, ids: np.ndarray) -> "RunData":
         """The same rows on the same devices, with `ids` as period 0 and nothing after it."""
         none = ids[:0]
         split = Split([ids, none], [none, none], none, none)
-        other = RunData(dataclasses.replace(self.dataset, split=split), self.frozen)
-        trained = assemble(self.inputs, self.dataset.y, split, self.dataset.task)
+        other = self.but(dataset=dataclasses.replace(self.dataset, split=split), delays=None)
+        trained = assemble(self.inputs, self.y, split, self.dataset.task)
         kept = {name: getattr(self.host, name) for name in ("store", "target_mean", "target_scale")}
         other.host = dataclasses.replace(trained, **kept)
-        other._inputs = self._inputs
         return other
 
     def column(self, name: str) -> tuple[np.ndarray, np.ndarray]:
@@ -101,11 +140,28 @@ class RunData:
 
     @functools.cached_property
     def identity(self) -> str:
-        """Changes with the rows, and with how they are cut."""
+        """Changes with the rows that are trained on, and with how they are cut."""
         split = self.dataset.split
         parts = (*split.train, *split.heldout, split.regression_train, split.regression_test)
-        parts += (np.asarray(self.host.delays),) if self.delay_column else ()
-        return fingerprint_of(self.dataset.fingerprint, *(ids.astype(np.int32) for ids in parts))
+        parts += () if self.delays is None else (np.asarray(self.host.delays),)
+        rows: list[Any] = [self.dataset.fingerprint, *(ids.astype(np.int32) for ids in parts)]
+        return fingerprint_of(*rows, *([] if self.taught is None else [self.taught]))
+
+    @functools.cached_property
+    def content(self) -> str:
+        """`identity`, with all else that a result says of the rows."""
+        data = self.dataset
+        times = "" if data.times is None else data.times.astype("M8[us]").view(np.int64)
+        places = "" if data.input_rows is None else data.input_rows.astype(np.int64)
+        return fingerprint_of(
+            self.identity, data.content, str([data.classes, data.labels]), times, places
+        )
+
+    def column_content(self, name: str) -> str:
+        if (key := f"content of {name}") not in self._columns:
+            values, places = self.column(name)
+            self._columns[key] = fingerprint_of(str(values.tolist()), places.astype(np.int32))
+        return self._columns[key]
 
     @functools.cached_property
     def inputs(self) -> jax.ShapeDtypeStruct:
@@ -118,11 +174,11 @@ class RunData:
     def host(self) -> Stream:
         """The stream as NumPy arrays, with only the shape of its inputs, and a float64 scale."""
         data = self.dataset
-        stream, scaling = assemble(self.inputs, data.y, data.split, data.task), (0.0, 1.0)
+        stream, scaling = assemble(self.inputs, self.y, data.split, data.task), (0.0, 1.0)
         if data.task.is_regression and stream.extent.initial:
-            scaling = mean_and_scale(data.y[data.split.initial])
-        if self.delay_column:
-            stream = stream.delayed(read_delays(data, self.delay_column))
+            scaling = mean_and_scale(self.y[data.split.initial])
+        if self.delays is not None:
+            stream = stream.delayed(self.delays)
         mean, scale = (np.array([value]) for value in scaling)
         return dataclasses.replace(stream, target_mean=mean, target_scale=scale)
 
@@ -218,13 +274,9 @@ def _as_tabular(dataset: Dataset, tabular: Tabular) -> Dataset:
     if isinstance(dataset.x, TabularRows):
         return dataset
     x = np.asarray(dataset.x[np.arange(len(dataset.y))]).reshape(len(dataset.y), -1)
-    rows = numbers_as_rows(x, fitting_rows(dataset), dataset.times if tabular.calendar else None)
+    rows = numbers_as_rows(x, dataset.fitting_rows, dataset.times if tabular.calendar else None)
     fingerprint = fingerprint_of(dataset.fingerprint, *rows.arrays)
     return dataclasses.replace(dataset, x=rows, fingerprint=fingerprint)
-
-
-def fitting_rows(dataset: Dataset) -> np.ndarray:
-    return Cut(dataset.split, 0, dataset.warmup).fitting_rows(len(dataset.y))
 
 
 class DataCache:
@@ -255,5 +307,6 @@ class DataCache:
         if key not in self._data:
             if request.tabular:
                 dataset = _as_tabular(dataset, request.tabular)
-            self._data[key] = RunData(dataset, frozen, request.delays)
+            delays = read_delays(dataset, request.delays) if request.delays else None
+            self._data[key] = RunData(dataset, frozen, delays)
         return self._data[key]

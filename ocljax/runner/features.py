@@ -6,15 +6,14 @@ from collections.abc import Callable, Iterator
 import jax
 import numpy as np
 
-from ocljax.config.choices import Choice, plain
-from ocljax.config.models import architecture_of, build_whole_model, weights_identity
+from ocljax.config.choices import Choice
+from ocljax.config.models import architecture_of, build_whole_model, commit_of, weights_identity
 from ocljax.core.host_rows import HostRows
 from ocljax.core.mixed_rows import MixedRows
 from ocljax.data.dataset import Dataset
 from ocljax.storage.cache import cache_folder, fingerprint_of, stored
-from ocljax.storage.program_cache import remembered
+from ocljax.storage.program_cache import maker, remembered
 
-_FORMAT = "features-1"
 _BATCH = 64
 
 
@@ -57,11 +56,11 @@ def compute_features(
 def cached_features(
     choice: Choice, dataset: Dataset, on_batch: Callable[[int, int], None]
 ) -> np.ndarray:
-    """A memory map of every row's features, keyed by the data, the weights and the settings."""
+    """A memory map of every row's features, keyed by all that makes them."""
     key = fingerprint_of(
-        _FORMAT,
-        dataset.fingerprint,
-        f"{choice.name} {plain(choice.values)} {weights_identity(choice)} {jax.default_backend()}",
+        maker(),
+        dataset.fingerprint + dataset.content,
+        f"{choice.text} {weights_identity(choice)} {commit_of(choice)} {architecture_of(choice)}",
     )
     file = cache_folder("features") / f"{key}.npy"
     return stored(file, len(dataset.y), lambda: compute_features(choice, dataset.x, on_batch))

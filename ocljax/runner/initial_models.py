@@ -6,13 +6,14 @@ from pathlib import Path
 
 import jax
 
-import ocljax
+from ocljax.config.models import architecture_of, commit_of
 from ocljax.runner import hosts
 from ocljax.runner.plan import Plan
 from ocljax.storage.arrays import Arrays
 from ocljax.storage.cache import cache_folder, fingerprint_of
 from ocljax.storage.checkpoints import is_sound, read_checkpoint, write_checkpoint
 from ocljax.storage.files import remove_tree
+from ocljax.storage.program_cache import maker
 
 _LARGE_BYTES = 4_000_000
 
@@ -49,5 +50,6 @@ def _folder(plan: Plan) -> Path | None:
     size = plan.key.weight_bytes + plan.key.model.frozen_bytes
     if size < _LARGE_BYTES or plan.config.model.user_code() or not hosts.alone():
         return None
-    set_up = f"{ocljax.__version__} {jax.__version__} {jax.devices()}"
+    set_up = f"{maker()} {commit_of(plan.config.model)} {architecture_of(plan.config.model)}"
+    set_up += f" {jax.devices()}"
     return cache_folder("initial") / fingerprint_of(plan.start_id, set_up)

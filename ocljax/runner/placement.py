@@ -16,7 +16,7 @@ from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 from ocljax.config.schema import Compute
 from ocljax.core.errors import InputError
 from ocljax.core.host_rows import cores
-from ocljax.core.rows import PyTree, ceil_div
+from ocljax.core.rows import PyTree, ceil_div, device_dtype
 from ocljax.runner import hosts
 
 if TYPE_CHECKING:
@@ -79,8 +79,7 @@ class Layout:
         """Each run's numbers and host arrays as one tree on the devices."""
 
         def stacked(*values: Any) -> np.ndarray:
-            array = np.array(values)
-            return array.astype(jax.dtypes.canonicalize_dtype(array.dtype), copy=False)
+            return np.array(values).astype(device_dtype(values[0]), copy=False)
 
         tree = jax.tree.map(stacked, *runs)
         # A program takes small NumPy arrays sooner than `device_put` does.

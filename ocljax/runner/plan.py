@@ -1,5 +1,6 @@
 """A config joined to its data, and checked against it before anything is compiled."""
 
+import contextlib
 import dataclasses
 import functools
 import json
@@ -11,9 +12,9 @@ from typing import Any
 from ocljax.config.choices import Choice, plain
 from ocljax.config.loading import ConfigSource, read_config
 from ocljax.config.methods import notation, published_complexity, refusal
-from ocljax.config.metrics import metric_for
-from ocljax.config.models import weights_identity
+from ocljax.config.models import commit_of, weights_identity
 from ocljax.config.overrides import override
+from ocljax.config.positive import metric_on
 from ocljax.config.protocols import PROTOCOLS
 from ocljax.config.schema import SWEEP_KEYS, Config, validate
 from ocljax.config.tabular import TRY_TABULAR, completed
@@ -22,10 +23,11 @@ from ocljax.core.errors import InputError
 from ocljax.protocols.protocol import Protocol
 from ocljax.protocols.recorder import Scoring
 from ocljax.runner.data import DataCache, RunData
-from ocljax.runner.history import history_key, with_history
+from ocljax.runner.revealing import Views
 from ocljax.runner.tracing import ProgramKey, ProgramKeys
 from ocljax.storage.arrays import under
 from ocljax.storage.cache import fingerprint_of
+from ocljax.storage.program_cache import numeric_settings
 
 
 @dataclass(frozen=True, eq=False)
@@ -68,7 +70,7 @@ class Plan:
         data = {key: value for key, value in config.data.changes.items() if key != "labels"}
         parts = (config.data, config.model, config.method)
         return {
-            "data": data | {"path": None, "content": self.data.identity},
+            "data": data | {"path": None, "content": self.data.content},
             "protocol": config.protocol.changes,
             "model": config.model.changes,
             "initial": self._initial_recipe,
@@ -79,16 +81,39 @@ class Plan:
             "metric": str(config.metric),
             "code": [code for part in parts for code in part.user_code()],
             **self._objective,
+            "also": {
+                "python": self.python_content,
+                "revision": self._revision,
+                "jax": numeric_settings(),
+            },
         }
 
     @property
+    def _revision(self) -> str | None:
+        # Without its weights a run cannot start, but can still be planned and costed.
+        with contextlib.suppress(InputError):
+            return commit_of(self.config.model)
+        return None
+
+    @property
     def description(self) -> dict[str, Any]:
-        """All that decides the result: `by_names`, with a user's code and weights by content."""
+        """All that decides the scores: `by_names`, with a user's code and weights by content."""
         return self.by_names | ({"code": [self.content]} if self.content else {})
 
-    @functools.cached_property
+    @property
     def content(self) -> str:
-        """A fingerprint of the user's own code, as it is traced, and of local weights."""
+        """A fingerprint of the user's own code and weights, if there are any."""
+        traced, python = self.traced_content, self.python_content
+        return fingerprint_of(traced, python) if python else traced
+
+    @property
+    def python_content(self) -> str:
+        """Of the user's code that runs on the host."""
+        return getattr(self.config.metric, "content", "")
+
+    @functools.cached_property
+    def traced_content(self) -> str:
+        """Of what the user's code computes, and of local weights."""
         config, initial = self.config, self.initial.traced if self.starts_trained else None
         # What is saved must not change a run's id.
         traced = [dataclasses.replace(self.traced, keeps_outputs=False), initial]
@@ -114,7 +139,17 @@ class Plan:
     def id(self) -> str:
         if self.is_initial:
             return self._start_id(trained=True)
-        return self.stored_id or fingerprint_of(json.dumps(self.description, sort_keys=True))
+        sliced = self.slices and fingerprint_of(self.unsliced_id, json.dumps(self.slices))
+        return self.stored_id or sliced or self.unsliced_id
+
+    @functools.cached_property
+    def unsliced_id(self) -> str:
+        return fingerprint_of(json.dumps(self.description, sort_keys=True))
+
+    @property
+    def slices(self) -> dict[str, str]:
+        """A fingerprint of each column that the score is sliced by."""
+        return {name: self.data.column_content(name) for name in sorted(self.config.slices)}
 
     @property
     def checkpoint_id(self) -> str:
@@ -135,7 +170,7 @@ class Plan:
         totals = (name for name in under("learning/totals/", self.key.state) if name != "loss")
         places, keeps_outputs = dataset.split.heldout_position, self.traced.keeps_outputs
         kept = (keeps_outputs, self.keeps_rows, tuple(totals))
-        return Scoring(config.metric, places, *kept, by_task=bool(dataset.split.tasks))
+        return Scoring(config.metric, places, *kept, bool(dataset.split.tasks), self.data.written)
 
     @functools.cached_property
     def start_id(self) -> str:
@@ -148,7 +183,8 @@ class Plan:
         code = [self.key.model.content, _values(model)] if model.user_code() else []
         if trained and (initial := self if self.is_initial else self.initial).traced.has_user_code:
             code += [initial.key.content(self.data), _values(initial.traced.optimizer)]
-        return fingerprint_of(self.data.identity, named, *code, weights_identity(model))
+        rows = self.data.identity + self.data.dataset.content
+        return fingerprint_of(rows, named, *code, weights_identity(model))
 
     @property
     def name(self) -> str:
@@ -176,8 +212,8 @@ class Planner:
     def __init__(self) -> None:
         self._data, self._keys = DataCache(), ProgramKeys()
         self._accepted: set[Any] = set()
-        self._sections: dict[Any, dict[str, Any]] = {}
-        self._histories: dict[Any, RunData] = {}
+        self._sections: dict[Any, Any] = {}
+        self._views = Views()
 
     def plan(self, config: Config, data: RunData | None = None) -> Plan:
         if (pair := (config.method.structure, config.protocol.structure)) not in self._accepted:
@@ -187,14 +223,12 @@ class Planner:
         key = (data, config.data.text, config.protocol.text, config.metric, config.slices)
         if key not in self._sections:
             self._sections[key] = _resolved_sections(config, data)
-        config = dataclasses.replace(config, **self._sections[key])
+        sections, guessed = self._sections[key]
+        config = dataclasses.replace(config, **sections)
         config = completed(config, data.dataset.task, data.dataset.encoder)
-        if notes := _notes(config, data):
+        if notes := guessed + _notes(config, data):
             config = dataclasses.replace(config, notes=tuple(dict.fromkeys(config.notes + notes)))
-        if revealed := history_key(config, data):
-            if revealed not in self._histories:
-                self._histories[revealed] = with_history(config, data)
-            data = self._histories[revealed]
+        data = self._views.of(config, data)
         traced = traced_config(config, data.dataset.classes, self._complexity(config, data))
         plan = Plan(config, data, traced, self._keys)
         plan.key.state  # noqa: B018  Tracing lets a method refuse the task.
@@ -230,16 +264,15 @@ def _check_method_suits(config: Config) -> None:
         )
 
 
-def _resolved_sections(config: Config, data: RunData) -> dict[str, Any]:
-    """The config's sections, with what was left open as the data source decided it."""
-    decided = plain(data.dataset.resolved)
+def _resolved_sections(config: Config, data: RunData) -> tuple[dict[str, Any], tuple[str, ...]]:
+    """The config's sections, with what was left open as the data decided it; and notes on that."""
+    decided, (metric, notes) = plain(data.dataset.resolved), metric_on(config, data.dataset)
+    if (positive := getattr(metric, "positive", None)) is not None and data.dataset.classes:
+        decided["positive"] = data.dataset.classes[positive]
     for column in config.slices:
         data.column(column)
-    return {
-        "metric": metric_for(config.metric, data.dataset.task),
-        "data": config.data.but(**decided),
-        "protocol": config.protocol.but(warmup=data.dataset.warmup),
-    }
+    protocol = config.protocol.but(warmup=data.dataset.warmup)
+    return {"metric": metric, "data": config.data.but(**decided), "protocol": protocol}, notes
 
 
 def _notes(config: Config, data: RunData) -> tuple[str, ...]:

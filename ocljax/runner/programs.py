@@ -147,7 +147,7 @@ class Programs:
         return state, self.layout.fetch(report)
 
     def serve(self, config: PyTree, state: Arrays) -> Arrays:
-        if self.key.method.serves_what_it_trains:
+        if self.key.method.serves_what_it_trains and not self.key.is_schedule_free:
             return under(WEIGHTS, state)
         return self._call(self.key, self.key.serve, self._once, config, state)
 

@@ -50,6 +50,7 @@ def make_result(trained: Trained, job_seconds: tuple[float, float] | None = None
     running = float(log["run_seconds"])
     dates, code = recorder.dates(dataset.times), plan.content
     tasks = [np.take(dataset.classes or (), task).tolist() for task in dataset.split.tasks or ()]
+    is_positive = getattr(config.metric, "positive", None) is not None
     result = Result(
         id=plan.id,
         name=plan.name,
@@ -76,9 +77,11 @@ def make_result(trained: Trained, job_seconds: tuple[float, float] | None = None
         complexity=_complexity(plan),
         data={"fingerprint": dataset.fingerprint, "classes": plain(dataset.classes)}
         | ({"dates": dates} if dates else {})
-        | ({"tasks": tasks} if tasks else {}),
+        | ({"tasks": tasks} if tasks else {})
+        | ({"positive": config.data["positive"]} if is_positive else {}),
         environment=_environment(trained.devices)
         | ({"code": code} if code else {})
+        | ({"metric": own} if (own := getattr(config.metric, "content", "")) else {})
         | ({"revision": commit} if (commit := commit_of(config.model)) else {}),
         notes=[*config.notes, *dataset.all_notes(), *trained.snapshot.notes, *gaps],
         search=search,
@@ -125,7 +128,7 @@ def _predictions(trained: Trained) -> "pd.DataFrame":
     }
     if classes := dataset.classes:
         codes = {"target": np.where(online.mask, online.actual, -1), "prediction": online.predicted}
-        columns |= {name: pd.Categorical.from_codes(x, classes) for name, x in codes.items()}
+        columns |= {name: pd.Categorical.from_codes(x, dataset.labels) for name, x in codes.items()}
         shares = zip(classes, online.probabilities.T, strict=True)
         columns |= {f"probability_{name}": share for name, share in shares}
     return pd.DataFrame(columns, copy=False)

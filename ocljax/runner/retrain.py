@@ -15,6 +15,7 @@ from ocljax.config.choices import Choice
 from ocljax.config.losses import weights_by_number
 from ocljax.config.methods import METHODS
 from ocljax.config.models import weights_identity
+from ocljax.config.python_content import python_content
 from ocljax.config.schema import Config
 from ocljax.core.errors import InputError
 from ocljax.core.randomness import seed_of
@@ -45,7 +46,11 @@ class RetrainPlan(Plan):
         return named | ({"model": self.data.frozen.changes} if self.data.frozen else {})
 
     @functools.cached_property
-    def content(self) -> str:
+    def python_content(self) -> str:
+        return python_content(self.estimator(seed=0), super().python_content)
+
+    @functools.cached_property
+    def traced_content(self) -> str:
         config, frozen = self.config, self.data.frozen
         return fingerprint_of(
             config.method["estimator"].content(config.method["params"] or {}),
@@ -54,9 +59,9 @@ class RetrainPlan(Plan):
             *config.data.user_code(),
         )
 
-    def estimator(self) -> Any:
-        method = self.config.method
-        return method["estimator"].new(method["params"] or {}, self.config.seed)
+    def estimator(self, seed: int | None = None) -> Any:
+        method, seed = self.config.method, self.config.seed if seed is None else seed
+        return method["estimator"].new(method["params"] or {}, seed)
 
 
 def plan_any(planner: Planner, config: Config, data: RunData | None = None) -> Plan:
@@ -166,7 +171,7 @@ def refit(plan: RetrainPlan, runner: Runner) -> Trained:
             began = time.perf_counter()
             if is_due:
                 ids = np.sort(np.concatenate([ids, stream.regression.rows(0)]))
-                predict = _fitted(plan, x[ids], data.dataset.y[ids])
+                predict = _fitted(plan, x[ids], data.y[ids])
             seconds = time.perf_counter() - began
             recorder.record_scores(log, predict(x[recorder.rows_to_score(log)])[None])  # type: ignore[index]
         except InputError:

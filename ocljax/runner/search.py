@@ -51,11 +51,16 @@ def read_search(raw: Any) -> Halving | None:
 
 @dataclass(frozen=True)
 class Bracket:
-    """Runs whose scores can be compared, and the shares of the stream at which they are."""
+    """Runs whose scores can be compared, and the shares of the stream at which they are.
+
+    Attributes:
+        is_blind: Whether the stream's rest must have no say, even in which runs are finished.
+    """
 
     plans: list[Plan]
     shares: list[float]
     keep: float
+    is_blind: bool
 
 
 def brackets(plans: Sequence[Plan], search: Halving, select_on: float | None) -> list[Bracket]:
@@ -66,7 +71,10 @@ def brackets(plans: Sequence[Plan], search: Halving, select_on: float | None) ->
     groups = grouped(
         rivals, lambda p: (p.config.protocol.name, p.config.metric, p.config.data.text)
     )
-    return [Bracket(group, _shares(group, search, select_on), search.keep) for group in groups]
+    return [
+        Bracket(group, _shares(group, search, select_on), search.keep, bool(select_on))
+        for group in groups
+    ]
 
 
 def _shares(plans: list[Plan], search: Halving, select_on: float | None) -> list[float]:
@@ -103,6 +111,7 @@ def halve(
 
     Args:
         stored: The results of earlier jobs. A stopped one stands for as long as it loses again.
+            In a blind bracket a finished one has to win each round, as any other.
     """
     alive, scores = bracket.plans, {plan.id: dict[str, float | None]() for plan in bracket.plans}
 
@@ -119,7 +128,7 @@ def halve(
             earlier = stored.get(plan.id)
             if earlier and name in (known := (earlier.search or {}).get("scores", {})):
                 scores[plan.id][name], ending[plan.id] = known[name], earlier
-            elif earlier and earlier.status != "stopped":
+            elif earlier and earlier.status != "stopped" and not bracket.is_blind:
                 ending[plan.id] = earlier
         for trained in runner.train(
             [p for p in alive if p.id not in ending], until=share, states=True
@@ -138,20 +147,34 @@ def halve(
         ranked = sorted((merit for merit in merits if merit is not None), reverse=True)
         # Settings that tie with the last one kept go on too.
         least = ranked[math.ceil(bracket.keep * len(ranked) - 1e-9) - 1] if ranked else 0
-        alive = []
+        alive, overshot = [], []
         for runs, merit in zip(settings, merits, strict=True):
             for plan in runs:
-                goes_on = merit is not None and merit >= least and name in scores[plan.id]
-                if goes_on:
+                result = ending[plan.id]
+                if merit is not None and merit >= least and name in scores[plan.id]:
                     alive.append(plan)
+                elif bracket.is_blind and name in scores[plan.id] and _went_on(result, name):
+                    overshot.append(plan)
                 else:
-                    finish(plan, ending[plan.id])
+                    finish(plan, result)
+        for trained in runner.train(overshot, until=share):
+            finish(trained.plan, searched(trained))
 
     def has_ended(plan: Plan) -> bool:
         return plan.id in stored and stored[plan.id].status != "stopped"
 
+    for plan in filter(has_ended, alive if bracket.is_blind else ()):
+        # With its scores, it need not be trained again for the next such search.
+        search = {"stopped_at": None, "scores": scores[plan.id]}
+        if (earlier := stored[plan.id]).search != search:
+            finish(plan, dataclasses.replace(earlier, search=search))
     for trained in runner.train([plan for plan in alive if not has_ended(plan)]):
         finish(trained.plan, searched(trained))
+
+
+def _went_on(result: Result, name: str) -> bool:
+    """Whether an earlier job took it beyond the share of that name."""
+    return result.status != "stopped" or list((result.search or {})["scores"])[-1] != name
 
 
 def _merit(results: list[Result], scores: list[dict[str, float | None]], name: str) -> float | None:

@@ -28,6 +28,7 @@ from ocljax.results.result import Result, Sweep
 from ocljax.results.saved import FILES
 from ocljax.results.tables import to_csv
 from ocljax.runner import hosts
+from ocljax.runner.earlier_ids import earlier_ids, is_same_run
 from ocljax.runner.loop import Runner, Trained, briefly_compared, grouped, program_groups, scheduled
 from ocljax.runner.plan import Plan, Planner
 from ocljax.runner.progress import Callback, stop_on_signal
@@ -36,7 +37,7 @@ from ocljax.runner.retrain import RetrainPlan, networks, plan_any, refit
 from ocljax.runner.search import Bracket, Halving, brackets, halve, read_search
 from ocljax.storage.cache import fingerprint_of
 from ocljax.storage.files import AnyPath, children, read_versioned, write_json, write_whole
-from ocljax.storage.folder import Code, Folder, open_folder
+from ocljax.storage.folder import Folder, Run, open_folder
 from ocljax.storage.program_cache import tracer
 
 SELECT_ON = Setting("select_on", Annotated[float, Field(gt=0, lt=1)] | None, None)
@@ -143,7 +144,7 @@ class Job:
         found = hosts.from_leader(self._read_results).items()
         self.stored = {id: self._with_files(Result.from_dict(document)) for id, document in found}
         self.done = {id: result for id, result in self.stored.items() if result.status != "stopped"}
-        runner.runs_done = len(self.done)
+        self._finished, runner.runs_done = set(self.done), len(self.done)
         if folder and self.done:
             _log.warning(
                 "Reusing %s of %s results from %s.", len(self.done), len(plans), folder.path
@@ -211,7 +212,9 @@ class Job:
 
     def _finish(self, plan: Plan, result: Result) -> None:
         is_new = result is not self.stored.get(plan.id)
-        if is_new and self.folder:
+        # A search may stop a run that an earlier job has finished, and that result must stay.
+        is_less = result.status == "stopped" and plan.id in self._finished
+        if is_new and self.folder and not is_less:
             self.folder.result_file(plan.id).parent.mkdir(parents=True, exist_ok=True)
             result = result.write_files(functools.partial(self.folder.file, plan.id))
             write_json(self.folder.result_file(plan.id), result.to_dict())
@@ -239,9 +242,15 @@ def _job(
             if out is None:
                 return {}
             folder = stack.enter_context(open_folder(out, kind))
-            code = {plan.id: _code_of(plan) for plan in plans if plan.content}
-            models = {plan.start_id for plan in plans}
-            return folder.claim([plan.id for plan in plans], code, plans[0].description, models)
+            by_id, models = {plan.id: plan for plan in plans}, {plan.start_id for plan in plans}
+
+            def is_same(id: str, stored: str) -> bool:
+                assert folder
+                file = folder.result_file(stored)
+                result = read_versioned(file, results.FORMAT) if file.exists() else None
+                return is_same_run(by_id[id], result)
+
+            return folder.claim(list(map(_known_by, plans)), plans[0].description, models, is_same)
 
         if renamed := hosts.from_leader(claim):
             plans = [dataclasses.replace(plan, stored_id=renamed.get(plan.id)) for plan in plans]
@@ -252,10 +261,14 @@ def _job(
         yield Job(plans, folder, runner, started)
 
 
-def _code_of(plan: Plan) -> Code:
-    named = fingerprint_of(json.dumps(plan.by_names, sort_keys=True))
+def _known_by(plan: Plan) -> Run:
     is_traced = plan.traced.has_user_code or plan.initial.traced.has_user_code
-    return Code(named, tracer() if is_traced else "")
+    named = fingerprint_of(json.dumps(plan.by_names, sort_keys=True)) if is_traced else ""
+    by_content, by_names = earlier_ids(plan)
+    earlier = by_content, by_names if plan.traced_content else ""
+    return Run(
+        plan.id, plan.unsliced_id, plan.slices, named, tracer() if is_traced else "", earlier
+    )
 
 
 def _write(folder: AnyPath, result: Sweep) -> None:

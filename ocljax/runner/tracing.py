@@ -22,9 +22,10 @@ from ocljax.config.models import architecture_of, frozen_shapes
 from ocljax.config.traced import TracedConfig
 from ocljax.core.draws import batches_in
 from ocljax.core.errors import InputError
+from ocljax.core.learner import schedule_free_states
 from ocljax.core.method import Method
 from ocljax.core.model import Weights
-from ocljax.core.rows import PADDING, PyTree
+from ocljax.core.rows import PADDING, PyTree, device_dtype
 from ocljax.core.stream import FixedLength, Stream
 from ocljax.methods.er import er
 from ocljax.protocols.cost import Cost, flops_per_batch
@@ -83,8 +84,7 @@ class Key:
 
     def traced(self, name: str, *arguments: Any) -> Any:
         def stored(x: Any) -> jax.ShapeDtypeStruct:
-            dtype = x.dtype if hasattr(x, "dtype") else np.result_type(x)
-            return jax.ShapeDtypeStruct(np.shape(x), jax.dtypes.canonicalize_dtype(dtype))
+            return jax.ShapeDtypeStruct(np.shape(x), device_dtype(x))
 
         return self.once(name).trace(*jax.tree.map(stored, arguments))  # type: ignore[attr-defined]
 
@@ -228,6 +228,11 @@ class ProgramKey(Key):
         if not self.method.predict:
             return self.model.weights
         return jax.eval_shape(protocol_on(self.config, self.stream).serve, self._state)
+
+    @property
+    def is_schedule_free(self) -> bool:
+        is_own = bool(self.config.optimizer.user_code())
+        return is_own and bool(schedule_free_states(self._state.learning.train.opt_state))
 
     @functools.cached_property
     def _state(self) -> PyTree:

@@ -1,10 +1,11 @@
 """The output folder of a run or a sweep."""
 
 import contextlib
+import itertools
 import logging
 import os
 from collections import Counter
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any, Literal, NamedTuple
 
 from ocljax.core.errors import InputError
@@ -25,16 +26,28 @@ _log = logging.getLogger("ocljax")
 _OUTPUTS = ("result.json", "results.csv", "best.yaml", "runs", "checkpoints")
 
 
-class Code(NamedTuple):
-    """How to know a run again when its id changes, as a trace does with the libraries' versions.
+class Run(NamedTuple):
+    """How to know a run in a folder that holds it under another id.
 
     Attributes:
-        named: Its id by its config and its code's file alone. Format 1 began with these ids.
+        unsliced: Its id without `slices`, which has a fingerprint of each of those columns.
+        named: Its id by its config and its code's file alone, if it has traced code. A trace
+            changes with the libraries' versions.
         tracer: Identifies the versions and the settings that traced it.
+        earlier: `unsliced` and `named` as version 0.1 gave them.
     """
 
+    id: str
+    unsliced: str
+    slices: dict[str, str]
     named: str
     tracer: str
+    earlier: tuple[str, str]
+
+    @property
+    def record(self) -> dict[str, Any]:
+        own = {"id": self.unsliced, "named": self.named, "tracer": self.tracer}
+        return own | ({"slices": self.slices} if self.slices else {})
 
 
 class Folder:
@@ -53,32 +66,33 @@ class Folder:
 
     def claim(
         self,
-        runs: list[str],
-        code: Mapping[str, Code],
+        runs: list[Run],
         first: Mapping[str, Any],
         models: Collection[str],
+        is_same: Callable[[str, str], bool],
     ) -> dict[str, str]:
         """Take the folder for these runs and their initial models, unless it is another job's.
 
         Args:
-            code: For the runs whose id follows from a user's code or weights.
             first: All that decides the first run's result, to explain a later refusal by.
+            is_same: Checks a run against the one that is stored under an earlier id of its own.
 
         Returns:
             The ids under which the folder holds some of the runs, where those are other ids.
         """
         marker, known, recorded, renamed = self.path / "ocljax.json", [], {}, {}
+        ids = [run.id for run in runs]
         if used := [name for name in _OUTPUTS if (self.path / name).exists()]:
             if not marker.exists():
                 raise InputError(
                     f"{self.path} already holds another {used[0]}. Choose another --out."
                 )
-            ours = {*runs, *(own.named for own in code.values())}
+            ours = {id for run in runs for id in (run.id, run.named, *run.earlier) if id}
             owner = _read_marker(marker) or self._recovered_marker(ours, models)
             known, recorded = owner["runs"], owner.get("code", {})
-            renamed = _stored_ids(code, known, recorded)
+            renamed = _stored_ids(runs, known, recorded, is_same)
             # A sweep may grow or shrink, as long as it is recognisably the same one.
-            if owner["kind"] != self.kind or {*runs, *renamed.values()}.isdisjoint(known):
+            if owner["kind"] != self.kind or {*ids, *renamed.values()}.isdisjoint(known):
                 changed = varying(
                     [dotted(owner.get("first", first)), dotted(first)], or_absent=True
                 )
@@ -87,10 +101,11 @@ class Folder:
                     f"{self.path} holds another {owner['kind']} ({why}). Choose another --out, or "
                     "delete that folder."
                 )
-        every_run = list(dict.fromkeys([*known, *(renamed.get(run, run) for run in runs)]))
-        recorded |= {
-            renamed.get(run, run): {"id": run, **own._asdict()} for run, own in code.items()
-        }
+        every_run = list(dict.fromkeys([*known, *(renamed.get(id, id) for id in ids)]))
+        for run in runs:
+            if (stored := renamed.get(run.id, run.id)) != run.unsliced or run.tracer:
+                slices = recorded.get(stored, {}).get("slices", {}) | run.slices
+                recorded[stored] = run._replace(slices=slices).record
         owner = {"format": FORMAT, "kind": self.kind, "first": first, "runs": every_run}
         write_json(marker, owner | ({"code": recorded} if recorded else {}))
         return renamed
@@ -113,25 +128,51 @@ class Folder:
 
 
 def _stored_ids(
-    code: Mapping[str, Code], known: list[str], recorded: Mapping[str, Any]
+    runs: list[Run],
+    known: list[str],
+    recorded: Mapping[str, Any],
+    is_same: Callable[[str, str], bool],
 ) -> dict[str, str]:
-    """Where traces cannot be compared, a run is the one that was named alike, if only one was."""
-    by_content = {entry["id"]: stored for stored, entry in recorded.items()}
-    renamed = {run: by_content[run] for run in code if by_content.get(run, run) != run}
-    rivals = Counter(own.named for own in code.values())
-    earlier: dict[str, list[tuple[str, str | None]]] = {}
-    for stored in known:
-        entry = recorded.get(stored, {"named": stored})
-        earlier.setdefault(entry["named"], []).append((stored, entry.get("tracer")))
-    for run, own in code.items():
-        alike = [stored for stored, tracer in earlier.get(own.named, []) if tracer != own.tracer]
-        if run not in by_content and run not in alike and len(alike) == rivals[own.named] == 1:
-            renamed[run] = alike[0]
+    """A stored run is taken for one that is asked for only if no other could be meant."""
+    entries = {id: {"id": id, "named": id} | recorded.get(id, {}) for id in known}
+    by: dict[tuple[str, str], list[str]] = {}
+    for stored, key in itertools.product(entries, ("id", "named")):
+        by.setdefault((key, entries[stored][key]), []).append(stored)
+
+    def candidates(run: Run) -> tuple[list[str], str]:
+        """The stored runs that it may be, and by what."""
+        for key, own, how in (
+            ("id", run.unsliced, "content"),
+            ("id", run.earlier[0], "earlier content"),
+            ("named", run.named, "names"),
+            ("named", run.earlier[1], "earlier names"),
+        ):
+            found = [
+                stored
+                for stored in (by.get((key, own), []) if own else [])
+                if all(
+                    run.slices.get(n, x) == x for n, x in entries[stored].get("slices", {}).items()
+                )
+                # Where two traces can be compared, they decide.
+                and (key == "id" or entries[stored].get("tracer") != run.tracer)
+            ]
+            if found:
+                return found, how
+        return [], ""
+
+    matches, renamed = {run.id: candidates(run) for run in runs}, {}
+    rivals = Counter(stored for found, _ in matches.values() for stored in found)
+    for id, (found, how) in matches.items():
+        if len(found) != 1 or rivals[found[0]] > 1 or found == [id]:
+            continue
+        if "earlier" not in how or is_same(id, found[0]):
+            renamed[id] = found[0]
+        if id in renamed and "names" in how:
             _log.warning(
                 "Run %s was stored by other versions of ocljax or JAX, so only the file that "
                 "defines its code is known to be unchanged. If other code or weights have "
                 "changed, choose another --out.",
-                alike[0],
+                found[0],
             )
     return renamed
 

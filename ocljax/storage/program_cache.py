@@ -5,21 +5,26 @@ import functools
 import hashlib
 import os
 import time
+import uuid
 import warnings
 import zlib
 from collections.abc import Callable
 from importlib import metadata
 from pathlib import Path
+from typing import Any
 
 import jax
 
 import ocljax
 from ocljax.core.errors import InputError
-from ocljax.storage.cache import cache_folder
+from ocljax.storage.cache import cache_folder, fingerprint_of
 from ocljax.storage.files import write_whole
 
 _DEFAULT_GB = 2.0
 _LIBRARIES = ("jax", "jaxlib", "flax", "optax", "numpy")
+_USUAL: dict[str, Any] = {"enable_x64": False, "default_matmul_precision": None}
+_USUAL |= {"default_prng_impl": "threefry2x32", "threefry_partitionable": True}
+_THIS_PROCESS = uuid.uuid4().hex
 _CHECKED = ".checked"
 _CLOCK_LAG = 0.05  # A file's time is a little behind the clock's.
 
@@ -104,16 +109,21 @@ def _code_identity(even_if_edited: bool = False) -> str | None:
     return " ".join([digest.hexdigest(), *map(metadata.version, _LIBRARIES)])
 
 
+def numeric_settings() -> dict[str, Any]:
+    """Those of JAX's settings that change a run's numbers, unless they are as usual."""
+    values = {name: jax.config.values.get(f"jax_{name}", x) for name, x in _USUAL.items()}
+    return {name: value for name, value in values.items() if value != _USUAL[name]}
+
+
 def tracer() -> str:
     """Identifies all but a user's own code that decides what tracing gives."""
-    names = (
-        "enable_x64",
-        "default_matmul_precision",
-        "default_prng_impl",
-        "threefry_partitionable",
-    )
-    settings = [jax.default_backend(), *(jax.config.values.get(f"jax_{name}") for name in names)]
-    return hashlib.sha256(f"{_code_identity(True)} {settings}".encode()).hexdigest()[:16]
+    return fingerprint_of(f"{_code_identity(True)} {jax.default_backend()} {numeric_settings()}")
+
+
+def maker() -> str:
+    """Identifies all that decides a cached array, besides a run's own config, data and weights."""
+    # After an edit, nothing says which source this process runs.
+    return fingerprint_of(_code_identity() or _THIS_PROCESS, jax_settings())
 
 
 def jax_settings() -> str:

@@ -8,8 +8,10 @@ import pytest
 from data_files import real_file
 
 import ocljax
+from ocljax.core.randomness import seed_of
 from ocljax.data.dataset import Request
 from ocljax.data.sources.table import table
+from ocljax.runner import plan_run
 
 ROWS = 600
 
@@ -44,8 +46,11 @@ def only_note(data, pattern):
 @pytest.mark.parametrize("protocol", ["pds", "realtime"])
 @pytest.mark.parametrize(
     ("rows", "value"),
-    [([350], 9999), ([7], 12345.6), ([7], 1e35), (range(5, ROWS, 4), -999), (range(300, 600), 500)],
-    ids=["late", "early", "huge", "code", "stuck"],
+    [
+        *(([350], 9999), ([7], 12345.6), ([7], 1e35), ([3], 60), ([350], 60), ([400], -30)),
+        *((range(5, ROWS, 4), -999), (range(2, ROWS, 5), -20), (range(300, 600), 500)),
+    ],
+    ids=str,
 )
 def test_a_wild_feature_is_read_as_an_empty_cell_and_named(read, protocol, rows, value):
     data = read(with_cells("a", rows, value), protocol)
@@ -61,30 +66,81 @@ def test_a_wild_feature_can_be_kept(read):
     assert only_note(data, "line 352: column 'a'.*used as it is")
 
 
-@pytest.mark.parametrize("name", ["a", "y"])
+@pytest.mark.parametrize("first", [0, 300])
+@pytest.mark.parametrize("code", [-999, -99.9])
+def test_a_negative_code_among_large_counts_is_no_value(read, first, code):
+    counts = columns().assign(a=np.random.default_rng(0).uniform(0, 5000, ROWS))
+    coded = counts.assign(a=counts.a.mask((counts.index >= first) & (counts.index % 9 == 0), code))
+    assert read(coded).fingerprint == read(coded.replace(code, np.nan)).fingerprint
+
+
 @pytest.mark.parametrize(
-    ("rows", "value"), [([3], 60), ([350], 60), (range(2, ROWS, 5), -20), ([400], -30)], ids=str
+    ("rows", "value"),
+    [(range(2, ROWS, 5), -20), (range(2, ROWS, 5), 9999), ([400], -999), (range(300, 350), -999)],
+    ids=str,
 )
-def test_a_lesser_one_or_a_wild_target_is_named_with_a_mend_that_works(read, name, rows, value):
-    frame = with_cells(name, rows, value)
-    data = read(frame)
-    assert data.wild_values == data.notes
-    assert only_note(data, rf"line {rows[0] + 2}: .*data\.missing to {{'{name}': \[{value}\]}}")
-    mended = read(frame, missing={name: [value]})
-    assert mended.fingerprint == read(with_cells(name, rows, np.nan)).fingerprint
-    assert mended.wild_values == ()
+def test_a_code_among_targets_is_no_label(read, rows, value):
+    data = read(with_cells("y", rows, value))
+    assert data.fingerprint == read(with_cells("y", rows, np.nan)).fingerprint
+    assert re.search(rf"line {rows[0] + 2}: .*code for no label.*data\.wild", data.notes[0])
+    assert (read(with_cells("y", rows, value), wild="keep").y[rows] == value).all()
 
 
-def test_a_code_among_classes_is_named_with_a_mend_that_works(read):
+def test_a_code_among_classes_is_no_label(read):
     frame = columns().assign(y=[0, 1, -999] * 200)
-    assert only_note(read(frame), r"data\.missing to {'y': \[-999\]}")
-    assert read(frame, missing={"y": [-999]}).classes == ("0", "1")
+    assert read(frame).classes == ("0", "1")
+    assert read(frame, classes=[0, 1, -999]).classes == ("0", "1", "-999")
 
 
-def test_a_negative_code_among_large_counts_is_named(read):
-    frame = columns().assign(a=np.random.default_rng(0).integers(0, 1500, ROWS))
-    frame.loc[::9, "a"] = -200
-    assert only_note(read(frame), "line 2: column 'a' holds '-200'")
+def errors(tmp_path, frame, **changes):
+    frame.to_csv(tmp_path / "t.csv", index=False)
+    data = {"path": str(tmp_path / "t.csv"), "target": "y", "period": 100, "holdout": 0}
+    config = {"data": data, "metric": "mae", "save": ["predictions"], "protocol": {"alpha": 1}}
+    result = ocljax.run(config, changes)
+    rows = result.predictions.set_index("row")
+    return result, rows, (rows["prediction"] - columns().y).abs().dropna()
+
+
+@pytest.mark.parametrize(("row", "value"), [(40, 999999), (40, -30), (150, 999999), (150, 60)])
+def test_a_wild_target_is_not_learned_and_is_scored_as_written(tmp_path, row, value):
+    clean, _, usual = errors(tmp_path, columns())
+    result, rows, gaps = errors(tmp_path, with_cells("y", [row], value))
+    assert gaps.mean() < 1.1 * usual.mean()
+    assert any(f"line {row + 2}" in note and "as written" in note for note in result.notes)
+    written = (rows["prediction"] - rows["target"]).abs().mean()
+    assert result.metrics["avg_online"] == pytest.approx(written, rel=1e-5)
+    assert (rows["target"].max() == value) == (row > 100)
+    assert result.baselines["blind"] < 1.1 * clean.baselines["blind"] + value / 500 * (row > 100)
+
+
+@pytest.mark.parametrize("moved", [lambda y: y + 40, lambda y: 0 * y], ids=["level", "closed"])
+def test_a_target_that_moves_for_good_is_learned(tmp_path, moved):
+    frame = columns().assign(y=lambda f: f.y + 100)
+    frame.loc[200:, "y"] = moved(frame.y[200:])
+    result = errors(tmp_path, frame, **{"method": "NBO-30", "optimizer.lr": 0.02})[0]
+    assert result.curves["online"][-1] < result.curves["online"][1] / 10
+
+
+def test_a_label_that_is_never_revealed_has_no_say_in_what_is_wild(tmp_path):
+    frame = with_cells("y", range(500, 600, 40), 80)
+    frame.to_csv(tmp_path / "t.csv", index=False)
+    config = {"data": {"path": str(tmp_path / "t.csv"), "target": "y", "period": 100}}
+    plan = plan_run(config)
+    revealed = plan.protocol.prepare(seed_of(0), plan.data.padded)["feedback"].history
+    hidden = np.setdiff1d(np.arange(100, 500), revealed)
+    frame.loc[hidden, "y"] = np.linspace(12, 90, len(hidden))
+    frame.to_csv(tmp_path / "t.csv", index=False)
+    assert plan.data.y[revealed].max() < 20
+    np.testing.assert_array_equal(plan_run(config).data.y[revealed], plan.data.y[revealed])
+
+
+def test_a_feature_that_moves_for_good_is_followed_without_a_note(read):
+    values = columns().a + 40 * (np.arange(ROWS) >= 300)
+    data = read(columns().assign(a=values))
+    np.testing.assert_allclose(
+        data.x[310:, 0], (values[310:] - values[:100].mean()) / values[:100].std(ddof=0), rtol=1e-5
+    )
+    assert data.notes == ()
 
 
 @pytest.mark.parametrize(
@@ -128,10 +184,11 @@ def test_a_constant_that_later_moves_is_bounded_whatever_its_unit(read, first):
     assert np.corrcoef(xs[0][300:], later)[0, 1] > 0.95
 
 
-def test_a_constant_that_moves_less_is_named_and_a_flag_is_not(read):
+def test_a_constant_that_moves_less_stays_small_and_a_flag_stays_as_it_is(read):
     is_late = np.arange(ROWS) >= 300
-    assert only_note(read(columns().assign(c=30 * is_late)), "line 302: column 'c'.*unscaled")
-    assert read(columns().assign(c=1 * is_late)).notes == ()
+    assert 3 < read(columns().assign(c=30 * is_late)).x[:, 2].max() < 6
+    flagged = read(columns().assign(c=1 * is_late))
+    assert (flagged.x[:, 2].tolist(), flagged.notes) == (is_late.tolist(), ())
 
 
 def test_a_target_that_was_constant_is_named_when_it_moves(read):
@@ -174,15 +231,6 @@ def test_numbered_classes_taken_as_a_regression_are_named(read):
     assert len(read(frame, task="classification").classes) == 30
 
 
-@pytest.mark.parametrize("name", ["a", "y"])
-def test_numbers_with_a_unit_are_named(read, name):
-    frame = columns()
-    frame[name] = frame[name].map("{:.0f} kg".format)
-    assert only_note(read(frame), f"column '{name}'.*number with a unit")
-    meant = {"task": "classification"} if name == "y" else {"categorical": ["a"]}
-    assert read(frame, **meant).notes == ()
-
-
 def test_categories_that_run_out_of_slots_are_named_with_a_mend_that_works(read):
     shops = np.r_[np.arange(100) % 4, 4 + np.arange(500) % 20]
     frame = columns().assign(a=[f"shop {n}" for n in shops])
@@ -207,7 +255,6 @@ def test_merged_spellings_are_named_and_can_be_kept_apart(read, labels):
     [
         (["new york", "new-york"], True),
         (["Zürich", "Zurich"], True),
-        (["01", "1"], True),
         (["yes", "true"], True),
         (["A+", "A-"], False),
         (["1.1.2", "11.2"], False),
@@ -229,16 +276,27 @@ def test_true_and_false_beside_one_and_zero_are_two_classes(read):
 @pytest.mark.slow
 @pytest.mark.parametrize("protocol", ["pds", "realtime"])
 @pytest.mark.parametrize(
-    ("name", "settings"),
+    ("name", "settings", "faulty"),
     [
-        ("bike", {"target": "cnt", "time": "dteday", "period": "month"}),
-        ("pollution", {"target": "pm25", "time": "date", "period": "quarter"}),
-        ("elec", {"target": "class", "period": 2266}),
-        ("flights", {"target": "cancelled", "time": "date", "period": "month"}),
+        ("bike.csv", {"target": "cnt", "time": "dteday"}, ""),
+        ("pollution.csv", {"target": "pm25", "time": "date", "period": "quarter"}, ""),
+        ("elec.csv", {"target": "class", "period": 2266}, ""),
+        ("flights.csv", {"target": "cancelled", "time": "date"}, ""),
+        ("houses.csv.gz", {"target": "price", "time": "date"}, ""),
+        ("parking.csv.gz", {"target": "Occupancy", "time": "LastUpdated", "period": "week"}, ""),
+        ("avocado.csv.gz", {"target": "volume", "time": "Date"}, ""),
+        ("outdoor.csv.gz", {"target": "target", "task": "classification", "period": 200}, ""),
+        ("hotel.csv.gz", {"target": "is_canceled", "time": "booked"}, "id known"),
+        ("ozone.csv.gz", {"target": "ozone", "time": "date", "period": "year"}, "x56 x61 x66 x69"),
+        (
+            "traffic.csv.gz",
+            {"target": "traffic_volume", "time": "date_time", "period": "quarter"},
+            "temp rain_1h weather_description",
+        ),
     ],
 )
-def test_a_clean_public_stream_gets_no_note_and_no_bound(name, settings, protocol):
-    given = {"path": str(real_file(f"streams/{name}.csv")), **settings}
+def test_a_public_stream_gets_notes_only_on_its_real_faults(name, settings, faulty, protocol):
+    given = {"path": str(real_file(f"streams/{name}")), "period": "month", **settings}
     data = table(Request(protocol == "pds"), **given)
-    assert data.notes == ()
-    assert data.fingerprint == table(Request(protocol == "pds"), **given, wild="keep").fingerprint
+    named = {re.search("'(.*?)'", note)[1] for note in data.notes}
+    assert named == set(faulty.split())

@@ -4,7 +4,7 @@ import bz2
 import gzip
 import json
 import lzma
-from datetime import UTC, datetime, timedelta, timezone
+from datetime import datetime
 
 import numpy as np
 import pandas as pd
@@ -28,8 +28,7 @@ def dated(layout):
 
 
 def in_new_york(text):
-    moment = datetime.fromisoformat(text).replace(tzinfo=UTC)
-    return moment.astimezone(timezone(timedelta(hours=-5))).isoformat()
+    return f"{text}T23:30:00-05:00"
 
 
 def typed():
@@ -172,7 +171,7 @@ def test_equal_times_keep_the_files_order_even_if_it_runs_backwards(tmp_path):
         (b"", "is empty"),
         (b"date,label\n", "no rows"),
         (b"date,label,Label\n1,a,b\n", "two columns named"),
-        (b"date,x,label\n1,2,a\n2,3\n3,4,b\n", "line 3: the row has 2 fields"),
+        (b"date,x,label\n1,2,a\n2,3,a,b\n3,4,b\n", "line 3: the row has more fields"),
         (b'date,x,label\n1,2,a\n2,3,"b\n3,4,a\n', "line 3.*quotation mark"),
         (b"date,x,lable\n1,2,a\n", "data.target.*Did you mean 'lable'"),
         (b"date,x,label\n2020-01-01,2,a\nsoon,3,b\n", "line 3.*'soon'.*not a date"),
@@ -181,10 +180,10 @@ def test_equal_times_keep_the_files_order_even_if_it_runs_backwards(tmp_path):
         (b'{"date": 1}\n{"date": \n', "line 2.*not a JSON object"),
         (b'// rows\n{"date": 1}\n', "line 1.*not a JSON object"),
         (b"PK\x03\x04", "spreadsheet"),
-        (b"\x93NUMPY\x01\0", "a single NumPy array"),
-        (b"<?xml version='1.0'?><rows/>", "XML or HTML"),
-        (b"t.csv".ljust(257, b"\0") + b"ustar\0", "a tar archive"),
-        (b"@relation r\n@attribute a real\n@data\n{0 1}\n", "sparse or incomplete ARFF"),
+        (b"\x93NUMPY\x01\0", "holds no table"),
+        (b"<?xml version='1.0'?><rows/>", "holds no table"),
+        (b"t.csv".ljust(257, b"\0") + b"ustar\0", "holds no table"),
+        (b"@relation r\n@attribute a real\n@data\n1,2\n", "not valid ARFF.*line 4"),
         (b"1 1:2 2:3\n0 1:2 oops\n", "line 2.*libsvm"),
         ("date,label\n1,、\n".encode("shift_jis"), "not text in UTF-8.*data.encoding"),
         (bz2.compress(b"date,label\n1,a\n")[:-9], "damaged bzip2"),

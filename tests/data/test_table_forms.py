@@ -3,6 +3,7 @@
 import csv
 import gzip
 import io
+import json
 import re
 import zipfile
 
@@ -40,16 +41,16 @@ def test_cells_and_lines_agree_with_pythons_reader(tmp_path, seed):
     rows = [[f"r{n}", *random.choice(words[: 7 if seed % 3 else 1], 2)] for n in range(300)]
     for blank in ([], ["", "", ""], ["x", "y", "z"]):
         rows.insert(int(random.integers(300)), blank)
+    for row in random.integers(300, size=20 * (seed % 2)):
+        del rows[row][2:]
     end = ["\n", "\r\n"][seed % 2]
     path = write_csv(tmp_path / "t.csv", rows, ["x", "y", "z"], lineterminator=end)
     reader, expected, line = csv.reader(io.StringIO(path.read_text("utf-8"))), {}, 1
     for row in reader:
         if any(row) and row[0] != "x":
-            expected[line] = row
+            expected[line] = [*row, ""][:3]
         line = reader.line_num + 1
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("ocljax.data.read.grid.body_of", None)  # Arrow must manage alone.
-        frame = read_frame(path)
+    frame = read_frame(path)
     assert frame.line.tolist() == list(expected)
     assert list(map(list, zip(*cells(frame).values(), strict=True))) == list(expected.values())
 
@@ -130,6 +131,64 @@ def test_partition_folders_are_columns(tmp_path, clean):
     assert "folder by folder" in read(tmp_path / "run=1/t", time=None, period=20).notes[0]
     one = next(tmp_path.glob("run=1/t/city=Oslo/*/*.parquet"))
     assert cells(clean.encoder.read(one))["city"] == ["Oslo"]
+
+
+@pytest.mark.parametrize("width", [4, 5])
+def test_short_rows_have_empty_last_cells(tmp_path, clean, width):
+    rows = [
+        row + ["checked"] * (n == 2) + [""] * (width == 5 and n > 20) for n, row in enumerate(ROWS)
+    ]
+    data = read(write_csv(tmp_path / "t.csv", rows, [*HEADER, "remark"]), features=HEADER[1:4])
+    assert data.fingerprint == clean.fingerprint
+    assert re.search(r"fewer fields.*line 2\)", data.notes[0])
+
+
+@pytest.mark.parametrize("first", [0, 1], ids=["dates first", "words first"])
+@pytest.mark.parametrize(
+    "footer",
+    [
+        [["Source:", "depot survey"], ["Figures", "are provisional"]],
+        [[], ["* Provisional figures, as of 2020-04-01"]],
+        [["Sources: the depot", " the town", " the port", " the bank", " the mill", " others"]],
+        [["Total", "", "1", "2"], [], ["Note: it rained"]],
+    ],
+)
+@pytest.mark.parametrize("form", ["csv", "xlsx"])
+def test_footnotes_are_left_out(tmp_path, clean, form, footer, first):
+    order = [1, 0, 2, 3, 4] if first else range(5)
+    rows = [[row[n] for n in order] for row in [HEADER, *ROWS]] + footer
+    if form == "csv":
+        write_csv(tmp_path / "t.csv", rows[1:], rows[0])
+    else:
+        pd.DataFrame(dict(enumerate(row)) for row in rows).to_excel(tmp_path / "t.xlsx", header=False, index=False)
+    data = read(tmp_path / f"t.{form}")
+    assert data.fingerprint == clean.fingerprint
+    assert "footnotes" in data.notes[0]
+
+
+def test_a_json_array_may_stand_alone_or_in_an_object(tmp_path, clean):
+    records = [dict(zip(HEADER, row, strict=True)) for row in ROWS]
+    for document in (records, {"count": 60, "tags": ["a"], "rows": records}):
+        (tmp_path / "t.json").write_text(json.dumps(document, indent=1))
+        assert read(tmp_path / "t.json").fingerprint == clean.fingerprint
+
+
+def test_sparks_folders_are_read_or_refused_by_name(tmp_path, clean):
+    frame = pd.DataFrame(ROWS, columns=HEADER)
+    # It leaves out a key without a value, and writes a file for an empty part.
+    for number, part in enumerate((frame[:40], frame[40:].assign(remark="late"))):
+        part.to_json(tmp_path / f"part-{number}.json", orient="records", lines=True)
+    for name in ("_SUCCESS", ".part-0.json.crc", "part-2.json"):
+        (tmp_path / name).touch()
+    assert read(tmp_path).fingerprint == clean.fingerprint
+    (tmp_path / "orc").mkdir()
+    (tmp_path / "orc/part-0.orc").write_bytes(b"ORC\0")
+    with pytest.raises(InputError, match="holds ORC files"):
+        read(tmp_path / "orc")
+    (tmp_path / "_delta_log").mkdir()
+    for path in (tmp_path, tmp_path / "*.json"):
+        with pytest.raises(InputError, match="Delta Lake"):
+            read(path)
 
 
 def test_an_archive_beside_its_tables_is_not_read_twice(tmp_path, clean):

@@ -15,6 +15,7 @@ from ocljax.data.encode.encoder import Encoder
 from ocljax.data.encode.features import SPARE_CATEGORIES
 from ocljax.data.encode.fitting import labelled
 from ocljax.data.encode.roles import Roles
+from ocljax.data.read.times import Times
 from ocljax.data.sources.table import table
 from ocljax.data.split.periods import period_numbers
 
@@ -95,7 +96,9 @@ def test_calendar_periods_agree_with_pandas(unit, frequency):
     seconds = np.sort(np.random.default_rng(0).integers(-(10**8), 10**8, 300))
     times = seconds.astype("datetime64[s]")
     expected = pd.factorize(pd.DatetimeIndex(times).to_period(frequency))[0]
-    np.testing.assert_array_equal(period_numbers(300, times, unit, 2), np.maximum(expected - 1, 0))
+    np.testing.assert_array_equal(
+        period_numbers(300, Times(times, times), unit, 2), np.maximum(expected - 1, 0)
+    )
 
 
 def test_the_regression_set_is_period_zeros_matching_rows(tmp_path):

@@ -91,3 +91,20 @@ def strict_json(text):
         raise ValueError(f"{constant} is not JSON")
 
     return json.loads(text, parse_constant=refuse)
+
+
+def typed_batch(number, rows=120):
+    """With each kind of cell that formats 1 and 2 read in another way than later ones."""
+    frame, rng = batch(number, rows), np.random.default_rng(number)
+    hours = pd.to_timedelta(rng.integers(24, size=rows), "h")
+    return frame.assign(
+        day=(frame["day"] + hours).dt.tz_localize("Asia/Tokyo"),
+        a=frame["a"].mask(frame.index % 9 == 0, -9.9).astype(np.float32),
+        b=frame["b"].mask(frame.index == 5, 40),
+        zip=rng.choice(["00501", "02134", "94105"], rows),
+        weight=[f"{n} kg" for n in rng.integers(8, size=rows)],
+        wait=pd.to_timedelta(rng.integers(9999, size=rows), "s").as_unit("ms"),
+        region=pd.Categorical(rng.choice(["NA", "EU", "US", "AS", "AF", "+1", "1"], rows)),
+        store=pd.Categorical(rng.integers(100, 104, rows)),
+        size=frame["size"].mask(frame.index == 7, 5000),
+    )

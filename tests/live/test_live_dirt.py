@@ -21,8 +21,8 @@ def started(tmp_path, rows, **data):
 
 def test_a_wild_cell_is_predicted_as_an_empty_one_whatever_its_neighbours(tmp_path):
     model, rows = copy_of_first_version(tmp_path / "model", "size"), batch(1, 3)
-    wild = model.predict(rows.assign(a=[90, 900, 0]))
-    pd.testing.assert_frame_equal(wild, model.predict(rows.assign(a=[90, np.nan, 0])))
+    wild = model.predict(rows.assign(a=[9, 900, 0]))
+    pd.testing.assert_frame_equal(wild, model.predict(rows.assign(a=[9, np.nan, 0])))
     assert "row 2: column 'a' holds '900'" in wild.attrs["notes"][0]
 
 
@@ -78,3 +78,35 @@ def test_later_files_are_read_with_the_first_ones_settings(tmp_path):
     coded, empty = (model.predict(rows.assign(a=value)) for value in (-7, np.nan))
     pd.testing.assert_frame_equal(coded, empty)
     assert set(coded.prediction) == {"S", "s"}
+
+
+@pytest.mark.parametrize("form", ["csv", "xlsx", "json"])
+def test_a_row_of_empty_cells_gets_its_prediction(tmp_path, form):
+    model, rows = copy_of_first_version(tmp_path / "model"), batch(1, 6)[["a", "b", "shop"]]
+    rows.loc[[0, 3]] = None
+    path = tmp_path / f"rows.{form}"
+    if form == "json":
+        rows.to_json(path, orient="records")
+    else:
+        getattr(rows, "to_csv" if form == "csv" else "to_excel")(path, index=False)
+    if form == "csv":
+        path.write_text(path.read_text().replace("\n", "\n\n", 2))  # Blank lines are no rows.
+    pd.testing.assert_frame_equal(model.predict(path), model.predict(rows))
+
+
+@pytest.mark.parametrize("empty", ['""', ""])
+def test_an_empty_cell_of_a_single_column_is_a_row(tmp_path, empty):
+    settings = config(written(batch(0), tmp_path / "first.csv"))
+    model = LiveModel.init(settings, tmp_path / "model", {"data.features": ["a"]})
+    (tmp_path / "rows.csv").write_text(f"a\n2\n{empty}\n-2\n")
+    expected = model.predict(pd.DataFrame({"a": [2, None, -2]}))
+    pd.testing.assert_frame_equal(model.predict(tmp_path / "rows.csv"), expected)
+
+
+@pytest.mark.parametrize("kind", [int, bool, float])
+def test_predictions_have_the_labels_own_type(tmp_path, kind):
+    first, later = (batch(n).assign(kind=lambda f: (f["size"] > 105).astype(kind)) for n in (0, 1))
+    model = LiveModel.init(config(written(first, tmp_path / "first.csv")), tmp_path / "model")
+    predicted = model.predict(later)["prediction"]
+    assert (predicted == later["kind"]).mean() > 0.9
+    assert predicted.dtype == (bool if kind is bool else int)

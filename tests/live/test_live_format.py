@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
-from live_data import batch
+from live_data import batch, typed_batch
 
 from ocljax import InputError
 from ocljax.live.live_model import LiveModel
@@ -46,3 +46,13 @@ def test_a_tensor_without_a_place_is_refused():
     tensors = {"kernel": np.ones(2), "bias": np.ones(2)}
     with pytest.raises(InputError, match="see 'bias'"):
         filled({"kernel": np.zeros(2)}, tensors)
+
+
+def test_an_earlier_folder_goes_on_reading_cells_by_its_own_rules(tmp_path):
+    """`updated` is what that release predicted after the same update."""
+    model = LiveModel(shutil.copytree(GOLDEN / "format-2-typed", tmp_path / "model"))
+    expected, rows = pd.read_csv(GOLDEN / "format-2-typed.csv"), typed_batch(2, 24)
+    np.testing.assert_allclose(model.predict(rows)["prediction"], expected["prediction"], rtol=1e-5)
+    assert model.update(typed_batch(1)).status == "duplicate"
+    assert model.update(typed_batch(3)).status == "promoted"
+    np.testing.assert_allclose(model.predict(rows)["prediction"], expected["updated"], rtol=1e-3)

@@ -60,6 +60,42 @@ def test_dropout_follows_the_key(started):
     assert not np.allclose(first, other)
 
 
+FLAGS = {"train": True, "training": True, "is_training": True, "deterministic": False}
+
+
+def told_by(flag, how):
+    """A module that adds 1 in training mode, and is in eval mode unless it is told."""
+    idle = not FLAGS[flag]
+    signature = f", {flag}={idle}" if "argument" in how else ""
+    told = flag if "argument" in how else f"self.{flag}"
+    if how == "linen argument and field":
+        signature, told = f", {flag}=None", f"nn.merge_param('', self.{flag}, {flag})"
+    if "linen" in how:
+        head = (
+            f"class Own(nn.Module):\n {f'{flag}: bool = {idle}' * ('field' in how)}\n @nn.compact"
+        )
+        layer = "nn.Dense(2)"
+    else:
+        head = "class Own(nnx.Module):\n def __init__(self):\n"
+        head += f"  self.layer, self.{flag} = nnx.Linear(3, 2, rngs=nnx.Rngs(0)), {idle}"
+        layer = "self.layer"
+    call = f"\n def __call__(self, x{signature}):\n  return {layer}(x) + ({told} != {idle})"
+    exec(head + call, names := {"nn": nn, "nnx": nnx, "__name__": __name__})
+    return as_model(names["Own"]())
+
+
+@pytest.mark.parametrize("flag", list(FLAGS)[1:])
+@pytest.mark.parametrize(
+    "how",
+    ["linen argument", "linen field", "linen argument and field", "nnx argument", "nnx field"],
+)
+def test_a_module_is_told_its_mode_by_any_usual_name(flag, how):
+    model = told_by(flag, how)
+    weights = model.start(KEY, X)
+    training, scoring = (model.apply(weights, X, MASK, key)[0] for key in (KEY, None))
+    np.testing.assert_allclose(training - scoring, 1, atol=1e-5)
+
+
 def test_an_instance_starts_from_its_own_weights():
     module = nnx.Linear(3, 2, rngs=nnx.Rngs(7))
     model = as_model(module)

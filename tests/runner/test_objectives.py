@@ -114,3 +114,36 @@ def test_an_optimisers_rate_is_traced_and_its_config_reruns(table):
 def test_what_cannot_train_is_refused(table, change, message):
     with pytest.raises(ocljax.InputError, match=message):
         ocljax.run(config_for(table), change)
+
+
+def by_optax(batches, bias):
+    """Schedule-free steps on a bias under the squared error, and the weights to score then."""
+    optimizer = optax.contrib.schedule_free_sgd(0.3)
+    state = optimizer.init(bias)
+    for y in batches:
+        updates, state = optimizer.update(2 * (bias - y.mean()), state, bias)
+        bias += updates
+    return optax.contrib.schedule_free_eval_params(state, bias)
+
+
+SCHEDULE_FREE = {"name": "optax.contrib:schedule_free_sgd", "lr": 0.3}
+
+
+def test_a_schedule_free_optimiser_serves_its_average_in_real_time(table):
+    found, batches = six_steps(table, "regression", optimizer=SCHEDULE_FREE)
+    assert found[0] == pytest.approx(by_optax(batches, jnp.zeros(1)).item(), abs=1e-5)
+
+
+def test_each_period_and_the_initial_model_end_at_a_schedule_free_average(table):
+    config = config_for(table, "pds", "regression") | {"model": bias_alone, "method": "NBO-3"}
+    config |= {"optimizer": SCHEDULE_FREE, "batch_size": 64, "save": ["weights", "predictions"]}
+    config["initial"] = {"epochs": 3, "batch_size": 64, "optimizer": SCHEDULE_FREE}
+    changes = {"data.regression_set": None, "protocol.alpha": 1}
+    result, stream = ocljax.run(config, changes), plan_run(config, changes).data.host
+    biases = [jnp.zeros(1)]
+    for period in range(4):
+        biases.append(by_optax([stream.store.y[stream.train.rows(period)]] * 3, biases[-1]))
+    served = result.predictions.groupby("period")["prediction"].first()
+    expected = np.ravel(biases[1:4]) * stream.target_scale + stream.target_mean
+    np.testing.assert_allclose(served, expected, rtol=1e-5)
+    assert result.weights.params[0] == pytest.approx(biases[4].item(), abs=1e-5)

@@ -236,9 +236,31 @@ def test_a_large_offset_of_the_target_changes_no_error(table, tmp_path, protocol
 
 def test_a_run_that_diverges_on_a_wild_target_does_not_blame_the_rate(tmp_path):
     table = write_table(
-        tmp_path / "t.csv", lambda rows: [r.update(amount=1e30) for r in rows[70:76]]
+        tmp_path / "t.csv", lambda rows: [r.update(amount=1e28 * r["amount"]) for r in rows[70:]]
     )
     result = ocljax.run(config_for(table, task="regression"))
     assert result.status == "diverged"
     assert "line 72" in result.notes[-1].lower()
     assert "optimizer.lr" not in " ".join(result.notes)
+
+
+@pytest.mark.parametrize(
+    ("protocol", "changes"),
+    [
+        ("pds", {}),
+        ("pds", {"method": "ewc", "class_weight": "balanced"}),
+        ("realtime", {}),
+        ("realtime", {"method": "polrs"}),
+        ("realtime", {"method": "ncm"}),
+    ],
+    ids=str,
+)
+def test_64_bit_mode_gives_the_same_score_under_another_id(table, protocol, changes):
+    usual = ocljax.run(config_for(table, protocol), changes)
+    jax.config.update("jax_enable_x64", True)
+    try:
+        wide = ocljax.run(config_for(table, protocol), changes)
+    finally:
+        jax.config.update("jax_enable_x64", False)
+    assert wide.metrics["avg_online"] == pytest.approx(usual.metrics["avg_online"], abs=0.01)
+    assert wide.id != usual.id

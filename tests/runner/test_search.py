@@ -82,6 +82,24 @@ def test_with_select_on_no_decision_sees_the_rest_of_the_stream(table, tmp_path)
     assert max(filter(None, stops(before))) < 0.55
 
 
+@pytest.mark.parametrize("earlier", [{}, {"search": None}], ids=["halved", "whole"])
+def test_with_select_on_an_earlier_sweep_of_the_folder_has_no_say(tmp_path, earlier):
+    def upheaval(rows):
+        for row in rows[100:]:
+            row["amount"] = 100 - row["amount"]
+
+    config, blind = grid_for(write_table(tmp_path / "t.csv", upheaval)), {"select_on": 0.4}
+    before, fresh = ocljax.sweep(config, earlier, out=tmp_path / "o"), ocljax.sweep(config, blind)
+    for _ in range(2):
+        again = ocljax.sweep(config, blind, out=tmp_path / "o")
+        assert (stops(again), [*map(outcome, again.runs)]) == (
+            stops(fresh),
+            [*map(outcome, fresh.runs)],
+        )
+    for run in (run for run in before.runs if run.status == "ok"):
+        assert outcome(json.loads((tmp_path / f"o/runs/{run.id}.json").read_text())) == outcome(run)
+
+
 @pytest.mark.parametrize("after", [3, 40, 55])
 def test_a_killed_search_makes_the_same_decisions(table, tmp_path, after):
     config, seen, rest = grid_for(table), [], []

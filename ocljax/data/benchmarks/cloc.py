@@ -72,6 +72,7 @@ def cloc(
         classes=tuple(map(str, range(classes))),
         inputs="image",
         fingerprint=fingerprint_of(found.fingerprint, y),
+        content=found.content,
         resolved=resolved,
         warmup=warmup,
         notes=(*notes, *found.notes),

@@ -29,6 +29,8 @@ def numbered_images(
         names = pa.array([pattern.format(row) for row in rows.tolist()])
         pixels = Pixels.of_size(decoding.size or 224, bands)
         found = survey(ImageFiles(folder, names, pixels), decoding)
-        return Loaded(found.rows, "image", found.fingerprint, found.readable, found.notes)
+        return Loaded(
+            found.rows, "image", found.fingerprint, found.readable, found.notes, found.content
+        )
 
     return load

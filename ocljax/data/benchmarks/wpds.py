@@ -60,6 +60,7 @@ class Loaded:
     fingerprint: str
     readable: np.ndarray | None = None
     notes: Sequence[str] = ()
+    content: str = ""
 
 
 def draw(design: Design, group: np.ndarray) -> Drawn:
@@ -140,6 +141,7 @@ def build(
         classes=classes,
         inputs=loaded.inputs,
         fingerprint=fingerprint_of(loaded.fingerprint, targets),
+        content=loaded.content,
         warmup=warmup,
         groups=Groups(drawn.names, drawn.group[rows]),
         notes=tuple(notes),

@@ -134,14 +134,14 @@ def _days(dates: np.ndarray) -> np.ndarray:
 
 def dates_of(frame: Frame, time: Time, conventions: Conventions) -> np.ndarray | None:
     """None for times that only give an order. Small numbers could be years, or count rows."""
-    times = read_times(frame, time, conventions).values
-    if times.dtype.kind == "M":
+    utc, clock = read_times(frame, time, conventions)
+    if (times := clock if conventions.revised else utc).dtype.kind == "M":
         return times
     known = ~np.isnan(times)
-    if not known.any() or times[known].min() < 1e7 or not (found := as_dates(times[known])):
+    if not known.any() or times[known].min() < 1e7 or (found := as_dates(times[known])) is None:
         return None
     dates = np.full(len(times), np.datetime64("NaT", "s"))
-    dates[known] = found[0]
+    dates[known] = found
     return dates
 
 

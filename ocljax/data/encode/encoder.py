@@ -78,7 +78,7 @@ class Encoder(Record):
         for name in self.dated:
             frame.find(name, "The model reads each row's date, unless model.calendar is false")
 
-    def read(self, path: str | Path) -> Frame:
+    def read(self, path: str | Path, keeps_empty: bool = False) -> Frame:
         """A later file, in its own order. It needs the input columns, and may have any others."""
         folder = Path(path).expanduser()
         is_folder = folder.is_dir() and not any(map(is_table_file, folder.iterdir()))
@@ -86,7 +86,7 @@ class Encoder(Record):
             frame = folder_frame(folder, self.inputs.name, self.target.name)
         else:
             expected = [*self.names, self.target.name, *time_columns(self.time)]
-            frame = read_frame(path, expected, self.conventions)
+            frame = read_frame(path, expected, self.conventions, keeps_empty=keeps_empty)
         self.check_has_inputs(frame)
         return frame
 

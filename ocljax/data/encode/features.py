@@ -10,7 +10,8 @@ from pydantic import Field
 from ocljax.core.errors import InputError
 from ocljax.data import limits
 from ocljax.data.encode import wild
-from ocljax.data.encode.label_notes import category_notes, unit_notes
+from ocljax.data.encode.column_kinds import holds_codes, merged_labels, unit_notes
+from ocljax.data.encode.label_notes import category_notes
 from ocljax.data.read.conventions import Added, Conventions, Record
 from ocljax.data.read.frame import Frame, normalised
 from ocljax.data.read.labels import read_labels
@@ -21,9 +22,9 @@ KEPT_CATEGORIES = 256
 SPARE_CATEGORIES = 16
 _EMBEDDED_CATEGORIES, _EMBEDDED_SPARE = 2**14, 128
 _TALLEST = 6  # Among many categories a few are usually common, and √k would overstate those.
-# A column that was constant is rescaled once it has moved this many times max(1, |constant|),
-# so that its greatest value so far becomes `_RESCALED`. A lasting move of `_NOTED` gets a note.
-_MOVED, _RESCALED, _NOTED = 50, 3, 10
+# A column that was constant is rescaled once it has moved this many times max(1, |constant|), so
+# that its greatest value so far becomes `_RESCALED`. Until then, more counts by its logarithm.
+_MOVED, _RESCALED = 50, 3
 _CROWDED = 0.1
 _MOST_NOTES = 8
 
@@ -58,6 +59,9 @@ class Number(Record):
     Attributes:
         reach: The greatest standardised size so far. Without it, no value is bounded.
         was_constant: Whether the fitting rows gave it no scale.
+        codes: The numbers that stand for no value. It is unset in live folders of formats 1 and 2,
+            which bound only the longest leaps.
+        is_unsigned: Whether no other fitting value was negative, so that -999 can only be a code.
     """
 
     kind: Literal["number"] = "number"
@@ -67,6 +71,8 @@ class Number(Record):
     flags_missing: bool
     reach: Added[float] = None
     was_constant: Added[bool] = None
+    codes: Added[tuple[float, ...]] = None
+    is_unsigned: Added[bool] = None
 
     @property
     def width(self) -> int:
@@ -77,58 +83,62 @@ class Number(Record):
     ) -> tuple[np.ndarray, np.ndarray, "Number"]:
         """Each row's one slot that may not be zero, its value there, and the grown column."""
         values = read_numbers(frame, self.name, conventions, _OTHERWISE)
-        missing = np.isnan(values)
-        scaled = values - self.mean
-        scaled /= self.scale
-        scaled[missing] = 0
-        size, reach = np.abs(scaled), self.reach
-        if reach is not None and self.was_constant:
-            most = np.maximum(np.maximum.accumulate(size) if how.learn else size, reach)
-            scaled *= np.where(most > _MOVED, _RESCALED / np.maximum(most, 1), 1)
-            self._note_move(frame, size, how)
-            reach = float(most.max())
+        coded = np.isin(values, self.codes or ())
+        if self.is_unsigned:
+            coded[values < 0] |= wild.are_nines(values[values < 0])
+        missing = np.isnan(values) | coded
+        scaled = np.where(missing, 0, (values - self.mean) / self.scale)
+        size, reach, far = np.abs(scaled), self.reach, coded
+        if reach is None:
+            self._note_kept(frame, values, (size > wild.TAME) | _parted(values, how), how)
+        elif self.was_constant:
+            scaled, reach = self._once_moved(frame, scaled, reach, how)
         else:
-            leaps, greatest = wild.leaps(size, reach or 0, learn=how.learn)
-            if reach is not None:
-                missing, reach = missing | leaps, greatest
-            self._note_wild(frame, values, size, leaps, how)
-        scaled[missing] = self.flags_missing
+            before, seen = reach, None if self.codes is None else values
+            far, reach = wild.far_features(size, before, seen, learn=how.learn)
+            self._note_kept(frame, values, ~far & (size > max(wild.FAR, 2 * before)), how)
+        # The first rows of a lasting move are not worth a note.
+        if (named := coded | far & (size > (reach or 0))).any():
+            fate = "It counts as missing" + ("." if how.is_live else ", unless data.wild is keep.")
+            how.notes.append(wild.note(frame, self.name, values, named, fate, how.is_live))
+        scaled[missing := missing | far] = self.flags_missing
         if size.max() > 1e30 and (huge := np.abs(scaled) > 1e30).any():
             problem = "dwarfs the column's other values. Correct or empty the cell."
             raise frame.refuse(self.name, int(huge.argmax()), problem)
         return missing * self.flags_missing, scaled, self.but(reach=reach)
 
-    def _note_move(self, frame: Frame, size: np.ndarray, how: Encoding) -> None:
-        is_rescaled = size.max() > _MOVED
-        if (self.reach or 0) > _MOVED or not (is_rescaled or np.mean(size**2) > _NOTED**2):
-            return
-        fate = "is scaled by its greatest value so far" if is_rescaled else "enters unscaled"
-        mend = "run init on rows in which it varies"
-        if not how.is_live:
+    def _once_moved(
+        self, frame: Frame, scaled: np.ndarray, reach: float, how: Encoding
+    ) -> tuple[np.ndarray, float]:
+        """The values of a column that was constant, and its greatest move."""
+        size = np.abs(scaled)
+        most = np.maximum(np.maximum.accumulate(size) if how.learn else size, reach)
+        small = scaled
+        if self.codes is not None:
+            small = np.sign(scaled) * np.minimum(
+                size, _RESCALED + np.log(np.maximum(size / _RESCALED, 1))
+            )
+        if reach <= _MOVED < most.max():
             mend = "raise data.initial_periods or protocol.warmup until it varies in them"
-        problem = (
-            f"is far from {self.mean:.6g}, its only value in the rows that the features are "
-            f"fitted on. So the column {fate}. To give it a true scale, {mend}; or leave it out "
-            "of data.features."
-        )
-        row = int((size > (_MOVED if is_rescaled else _NOTED)).argmax())
-        note = str(frame.refuse(self.name, row, problem))
-        (how.notes if is_rescaled else how.wild_values).append(note)
+            mend = "run init on rows in which it varies" if how.is_live else mend
+            problem = (
+                f"is far from {self.mean:.6g}, its only value in the rows that the features are "
+                "fitted on. So the column is scaled by its greatest value so far. To give it a "
+                f"true scale, {mend}; or leave it out of data.features."
+            )
+            how.notes.append(str(frame.refuse(self.name, (most > _MOVED).argmax(), problem)))
+        rescaled = scaled * (_RESCALED / np.maximum(most, 1))
+        return np.where(most > _MOVED, rescaled, small), float(most.max())
 
-    def _note_wild(
-        self, frame: Frame, values: np.ndarray, size: np.ndarray, leaps: np.ndarray, how: Encoding
-    ) -> None:
-        kept = leaps if self.reach is None else size > max(wild.FAR, 2 * self.reach)
-        if self.reach is not None and leaps.any():
-            fate = "It counts as missing" + ("." if how.is_live else ", unless data.wild is keep.")
-            how.notes.append(wild.note(frame, self.name, values, leaps, fate, how.is_live))
-            values, kept = np.where(leaps, np.nan, values), kept & ~leaps
-        if len(far := wild.outliers(values)):
-            # A few rows to predict for are no measure of what is usual.
-            kept = kept | np.isin(values, far) & (len(values) > 20 or not how.is_live)
+    def _note_kept(self, frame: Frame, values: np.ndarray, kept: np.ndarray, how: Encoding) -> None:
         if kept.any():
             fate = "It is used as it is, and may ruin the model."
             how.wild_values.append(wild.note(frame, self.name, values, kept, fate, how.is_live))
+
+
+def _parted(values: np.ndarray, how: Encoding) -> np.ndarray:
+    # A few rows to predict for are no measure of what is usual.
+    return np.isin(values, wild.outliers(values)) & (len(values) > 20 or not how.is_live)
 
 
 class Category(Record):
@@ -254,6 +264,7 @@ def fit_features(
     frame: Frame,
     names: Sequence[str],
     categorical: Sequence[str],
+    numeric: Sequence[str],
     conventions: Conventions,
     *,
     bounded: bool,
@@ -269,9 +280,14 @@ def fit_features(
     notes: list[str] = []
     # By name, so that the order of a file's columns changes nothing.
     for name in sorted(set(names), key=normalised):
-        numbers = None if name in categorical else scan_numbers(frame, name, conventions)
-        if numbers is not None and numbers.are_most:
-            values = read_numbers(frame, name, conventions, _OTHERWISE, numbers)
+        is_named = name not in numeric and (frame.is_nominal(name) or holds_codes(frame, name))
+        numbers = (
+            None if is_named or name in categorical else scan_numbers(frame, name, conventions)
+        )
+        if numbers is not None and (
+            numbers.are_most or (name in numeric and numbers.foreign.any())
+        ):
+            values = read_numbers(frame, name, conventions, _OTHERWISE)
             columns.append(_fit_number(name, values, bounded))
         elif numbers is None or numbers.foreign.any():
             columns.append(_fit_category(frame, name, conventions, spare, embedded, notes))
@@ -297,14 +313,18 @@ def fit_features(
 
 
 def _fit_number(name: str, values: np.ndarray, bounded: bool) -> Number:
-    missing = np.isnan(values) | (bounded and wild.unfit(values))
+    strays, codes = wild.unfit(values) if bounded else (False, values[:0])
+    # The flag tells a code's rows from the others, so nothing is lost if it was a real value.
+    missing = np.isnan(values) | strays | np.isin(values, codes)
     values = values[~missing]
     mean, scale = mean_and_scale(values)
     column = Number(name=name, mean=mean, scale=scale, flags_missing=bool(missing.any()))
     if not bounded:
         return column
     reach = float(np.abs(values - mean).max() / scale)
-    return column.but(reach=reach, was_constant=is_constant(values) or None)
+    facts = {"was_constant": is_constant(values), "is_unsigned": bool(values.min() >= 0)}
+    facts = {name: True for name, holds in facts.items() if holds}
+    return column.but(reach=reach, codes=tuple(codes.tolist()), **facts)
 
 
 def _fit_category(
@@ -315,7 +335,7 @@ def _fit_category(
     embedded: bool,
     notes: list[str],
 ) -> Category:
-    labels = read_labels(frame, name, conventions)
+    labels = merged_labels(frame, name, conventions, are_codes=True)
     count = len(labels.keys)
     if count > limits.CATEGORIES:
         raise InputError(

@@ -7,17 +7,19 @@ import numpy as np
 
 from ocljax.core.errors import InputError
 from ocljax.data.dataset import Tabular
+from ocljax.data.encode import wild
+from ocljax.data.encode.column_kinds import settle_units
 from ocljax.data.encode.encoder import Encoder
 from ocljax.data.encode.features import Encoding, Features, fit_features
 from ocljax.data.encode.images import Images, fit_images
 from ocljax.data.encode.roles import Roles
-from ocljax.data.encode.suspects import feature_notes, guess_notes, target_notes, wild_targets
+from ocljax.data.encode.suspects import feature_notes, guess_notes, note_wild_targets, target_notes
 from ocljax.data.encode.target import Target, fit_target
 from ocljax.data.encode.text import Text
 from ocljax.data.read.conventions import Conventions
-from ocljax.data.read.frame import Frame
-from ocljax.data.read.numbers import settle_decimal
-from ocljax.data.read.times import in_time_order
+from ocljax.data.read.frame import Frame, normalised
+from ocljax.data.read.numbers import scan_numbers, settle_decimal
+from ocljax.data.read.times import Times, in_time_order
 
 
 @dataclass(frozen=True)
@@ -25,7 +27,7 @@ class Labelled:
     """A frame in time order, with its targets. Nothing is yet fitted on its `features`."""
 
     frame: Frame
-    times: np.ndarray | None
+    times: Times | None
     y: np.ndarray
     target: Target
     features: list[str]
@@ -33,7 +35,7 @@ class Labelled:
     conventions: Conventions
 
     def take(self, rows: np.ndarray) -> "Labelled":
-        times = None if self.times is None else self.times[rows]
+        times = None if self.times is None else self.times.take(rows)
         return replace(self, frame=self.frame.take(rows), times=times, y=self.y[rows])
 
     @property
@@ -42,7 +44,8 @@ class Labelled:
 
     def encoding(self, fitting: np.ndarray) -> Encoding:
         """To encode these rows with, holding what was found in their targets."""
-        return Encoding(wild_values=wild_targets(self.frame, self.target, self.y, fitting))
+        note_wild_targets(self.frame, self.target, self.y, fitting, how := Encoding())
+        return how
 
     def fit(
         self,
@@ -71,7 +74,8 @@ class Labelled:
         features, remarks = fit_features(
             frame,
             self.features,
-            [*self.roles.categorical_names(frame), *frame.origins[0].nominal],
+            self.roles.categorical_names(frame),
+            self.roles.numeric_names(frame),
             self.conventions,
             bounded=self.roles.wild != "keep",
             spare=self.roles.spare_categories,
@@ -81,7 +85,7 @@ class Labelled:
         if tabular:
             encoder = encoder.with_basis(frame, calendar=tabular.calendar)
         return encoder, notes + remarks + feature_notes(
-            frame, features, self.target, self.conventions
+            frame, self.frame, features, self.target, self.conventions
         )
 
     def with_inputs(self, inputs: Features | Text | Images) -> tuple[Encoder, list[str]]:
@@ -100,16 +104,37 @@ def labelled(frame: Frame, roles: Roles, apart: Sequence[str] = ()) -> Labelled:
     """
     name, features = frame.find(roles.target, "data.target"), roles.feature_names(frame, apart)
     categorical = roles.categorical_names(frame)
-    numeric = [column for column in features if column not in categorical]
-    task = roles.task or ("classification" if name in frame.origins[0].nominal else None)
-    if task != "classification" and roles.classes is None:
+    listed = roles.numeric_names(frame)
+    numeric = [c for c in features if c in listed or not (c in categorical or frame.is_nominal(c))]
+    if roles.task == "regression" or not (roles.task or roles.classes or frame.is_nominal(name)):
         numeric.append(name)
-    conventions = settle_decimal(frame, numeric, roles.conventions)
+    conventions = settle_decimal(frame, numeric, settle_units(frame, numeric, roles.conventions))
     frame, times, conventions = in_time_order(frame, roles.time, conventions)
-    classes = None if roles.classes is None else list(map(str, roles.classes))
+    if roles.wild != "keep" and roles.classes is None and not frame.is_nominal(name):
+        frame, conventions = _with_target_codes(frame, name, conventions)
+    classes, task = None if roles.classes is None else list(map(str, roles.classes)), roles.task
     target = fit_target(frame, name, task, conventions, classes)
+    if target.classes is None and roles.wild != "keep":
+        target = target.but(is_bounded=True)
     y = target.encode(frame, conventions)
     if np.isnan(y).all():
         raise InputError(f"Column '{name}' of {frame.name} is empty. Check data.target.")
-    frame = frame.noting(*guess_notes(frame, target, y, conventions, not (task or classes)))
+    frame = frame.noting(
+        *guess_notes(frame, target, y, conventions, not (task or classes or frame.is_nominal(name)))
+    )
     return Labelled(frame, times, y, target, features, roles, conventions)
+
+
+def _with_target_codes(
+    frame: Frame, name: str, conventions: Conventions
+) -> tuple[Frame, Conventions]:
+    """A code for no label is part of the file's spelling, as NA is."""
+    if not scan_numbers(frame.head(1000), name, conventions).are_most:
+        return frame, conventions
+    values = scan_numbers(frame, name, conventions).values
+    if not len(found := wild.target_codes(values)):
+        return frame, conventions
+    problem = "is taken for a code for no label. If it is a real one, set data.wild to keep."
+    frame = frame.noting(*(str(frame.refuse(name, (values == c).argmax(), problem)) for c in found))
+    codes, key = conventions.codes or {}, normalised(name)
+    return frame, conventions.but(codes=codes | {key: (*codes.get(key, ()), *found.tolist())})

@@ -3,17 +3,12 @@
 import re
 import unicodedata
 
-import numpy as np
-
-from ocljax.data.read.conventions import Conventions
-from ocljax.data.read.frame import Frame, shown
-from ocljax.data.read.labels import Labels, read_labels
+from ocljax.data.read.frame import shown
+from ocljax.data.read.labels import Labels
 from ocljax.data.read.numbers import parse_number
 
 _MOST_LABELS = 2000
-_FEWEST_MEASURES, _MOST_UNITS = 5, 3
-_MEASURE = re.compile(r"[-+]?[0-9][0-9.,]* ?([^0-9\s.,:+-][^0-9]{0,11}[23]?)")
-_WHOLE = re.compile(r"-?[0-9]+([.,]0)?")
+_WHOLE = re.compile(r"[-+−]?(0|[1-9][0-9]*)([.,]0*)?")
 _TRUTHS = {"true": "1", "yes": "1", "false": "0", "no": "0"}
 
 
@@ -39,7 +34,7 @@ def category_notes(name: str, labels: Labels) -> list[str]:
 
 
 def _differ(spellings: dict[str, int]) -> bool:
-    """3.0 for 3, or an accent that is stored apart, is never another label."""
+    """3.0 or +3 for 3, or an accent that is stored apart, is never another label."""
     forms = {unicodedata.normalize("NFC", text) for text in spellings}
     return len(forms) > 1 and not all(map(_WHOLE.fullmatch, forms))
 
@@ -60,19 +55,3 @@ def _loose(key: str) -> str:
 def _listed(groups: list[list[str]]) -> str:
     others = f" (one of {len(groups):,} such sets)" if len(groups) > 1 else ""
     return " and ".join(map(shown, groups[0][:3])) + others
-
-
-def unit_notes(frame: Frame, name: str, conventions: Conventions, if_meant: str) -> list[str]:
-    """A note if the column's labels are numbers with a unit, such as 19.3 kg."""
-    labels = read_labels(frame.take(np.arange(min(len(frame), _MOST_LABELS))), name, conventions)
-    measures = {
-        row: found[1] for row, key in enumerate(labels.keys) if (found := _MEASURE.fullmatch(key))
-    }
-    are_most = len(measures) >= max(_FEWEST_MEASURES, len(labels.keys) / 2)
-    if not are_most or len(set(measures.values())) > _MOST_UNITS:
-        return []
-    problem = (
-        "looks like a number with a unit, but the column is taken as categories. To read it as "
-        f"numbers, move the unit from the cells to the column's name; otherwise {if_meant}."
-    )
-    return [str(frame.refuse(name, int((labels.of_row == min(measures)).argmax()), problem))]

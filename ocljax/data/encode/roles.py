@@ -12,6 +12,7 @@ from ocljax.data import limits
 from ocljax.data.encode.target import TaskName
 from ocljax.data.read.conventions import Conventions, DateOrder, DecimalMark
 from ocljax.data.read.frame import Frame, normalised
+from ocljax.data.read.numbers import scan_numbers
 from ocljax.data.read.reading import read_frame, table_files
 from ocljax.data.read.times import time_columns
 
@@ -33,6 +34,7 @@ class _Common:
     exact_labels: bool = False
     features: list[str] | None = None
     categorical: list[str] | None = None
+    numeric: list[str] | None = None
     wild: Literal["missing", "keep"] = "missing"
     spare_categories: Annotated[int, Field(ge=0, le=limits.CATEGORIES)] | None = None
 
@@ -60,6 +62,7 @@ class Roles(_Common):
             columns=tuple(self.columns or ()) or None,
             sheet=self.sheet,
             exact_labels=self.exact_labels or None,
+            revised=True,
         )
 
     def read(self, path: str | Path) -> Frame:
@@ -92,6 +95,17 @@ class Roles(_Common):
 
     def categorical_names(self, frame: Frame) -> list[str]:
         return [frame.find(name, "data.categorical") for name in self.categorical or ()]
+
+    def numeric_names(self, frame: Frame) -> list[str]:
+        """The columns that are no codes, whatever zeros they begin with."""
+        names = [frame.find(name, "data.numeric") for name in self.numeric or ()]
+        if both := set(names).intersection(self.categorical_names(frame)):
+            raise InputError(f"'{both.pop()}' is in data.numeric and data.categorical. Keep one.")
+        head, times = (
+            frame.head(1000),
+            (frame.find(n, "data.time") for n in time_columns(self.time)),
+        )
+        return names + [n for n in times if scan_numbers(head, n, self.conventions).are_most]
 
     def feature_names(self, frame: Frame, apart: Sequence[str] = ()) -> list[str]:
         """The time, and the columns in `apart`, are features only if they are listed.

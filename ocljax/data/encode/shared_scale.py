@@ -21,6 +21,7 @@ def shared_scale(encoder: Encoder, frame: Frame, only_if_pixels: bool) -> Encode
     are_pixels = len(numbers) >= _FEWEST_PIXELS and np.median(sizes) >= top / 2
     if not top or (only_if_pixels and not are_pixels):
         return None
-    plain = {"mean": 0.0, "scale": top, "reach": None, "was_constant": None}
+    plain = {"mean": 0.0, "scale": top, "reach": None}
+    plain |= dict.fromkeys(("was_constant", "codes", "is_unsigned"))
     columns = (c.but(**plain) if isinstance(c, Number) else c for c in features.columns)
     return encoder.but(inputs=features.but(columns=tuple(columns)))

@@ -5,8 +5,9 @@ import re
 import numpy as np
 
 from ocljax.data.encode import wild
-from ocljax.data.encode.features import Features, Number
-from ocljax.data.encode.label_notes import category_notes, unit_notes
+from ocljax.data.encode.column_kinds import unit_notes
+from ocljax.data.encode.features import Encoding, Features, Number
+from ocljax.data.encode.label_notes import category_notes
 from ocljax.data.encode.target import Target
 from ocljax.data.read.conventions import Conventions
 from ocljax.data.read.frame import Frame
@@ -24,10 +25,10 @@ _MEND = "To leave it out, list the others under data.features."
 
 
 def feature_notes(
-    frame: Frame, features: Features, target: Target, conventions: Conventions
+    frame: Frame, whole: Frame, features: Features, target: Target, conventions: Conventions
 ) -> list[str]:
-    """Notes on features that look like an id, a date or the target."""
-    frame = frame.take(np.arange(min(len(frame), _MOST_ROWS)))
+    """Notes on features that look like an id, a date or the target, in the fitting `frame`."""
+    frame, whole = frame.head(_MOST_ROWS), whole.head(_MOST_ROWS)
     y = target.encode(frame, conventions)
     if len(frame) < _FEWEST_ROWS:
         return []
@@ -54,7 +55,7 @@ def feature_notes(
                     f"the order of the rows, name it as data.time. {_MEND}"
                 )
                 continue
-        if is_id:
+        if is_id and len(whole.distinct(name)[0]) >= 0.95 * len(whole):
             notes.append(f"Feature '{name}' looks like an id: it differs in every row. {_MEND}")
         elif _renames(values, y):
             notes.append(f"Feature '{name}' looks like a copy of the target. {_MEND}")
@@ -112,20 +113,30 @@ def guess_notes(
     ]
 
 
-def wild_targets(
-    frame: Frame, target: Target, y: np.ndarray, fitting: np.ndarray | None
-) -> list[str]:
-    """A target is never altered, since scores are taken on it. `fitting` is None once live."""
+def note_wild_targets(
+    frame: Frame, target: Target, y: np.ndarray, fitting: np.ndarray | None, how: Encoding
+) -> None:
+    """`fitting` has the rows that give the scale. It is None for a live model's later file."""
     if target.classes is not None:
-        return []
-    far = np.isin(y, wild.outliers(y))
-    fate = "It is used as it is, and may ruin the model and its scores."
-    first = y[:0] if fitting is None else y[fitting][~np.isnan(y[fitting])]
-    if len(first) and not far.any():
-        mean, scale = mean_and_scale(first)
-        size = np.nan_to_num(np.abs(y - mean) / scale)
-        far = wild.leaps(size, size[fitting].max(), learn=not is_constant(first))[0]
-    return [wild.note(frame, target.name, y, far, fate, fitting is None)] if far.any() else []
+        return
+    rows = np.flatnonzero(~np.isnan(y))
+    first = rows if fitting is None else np.intersect1d(fitting, rows)
+    if not len(rows):
+        return
+    bounded = wild.bounded_targets(y, first, np.setdiff1d(rows, first, True))
+    far = (y < np.nanmin(bounded)) | (y > np.nanmax(bounded))
+    kept = far & (not target.is_bounded)
+    if fitting is not None and len(first):
+        # The target has moved for good, and by more than its scale allows for.
+        mean, scale = mean_and_scale(bounded[first])
+        has_leapt = is_constant(y[first]) | (bounded != y) & ~far
+        kept |= has_leapt & (np.abs(y - mean) > wild.TAME * scale)
+    if target.is_bounded and far.any():
+        fate = "Training takes the nearest usual value for it, and scores take it as written."
+        how.notes.append(wild.note(frame, target.name, y, far, fate, fitting is None))
+    if kept.any():
+        fate = "Such values are used as they are, and may ruin the model and its scores."
+        how.wild_values.append(wild.note(frame, target.name, y, kept, fate, fitting is None))
 
 
 def _counts_rows(name: str, values: np.ndarray) -> bool:

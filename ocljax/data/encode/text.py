@@ -49,8 +49,8 @@ def cached_tokens(
         for start in range(0, rows, _TEXTS_AT_ONCE):
             yield tokenizer.encode(cells[start : start + _TEXTS_AT_ONCE].to_pylist())
 
-    # A local folder can keep its name while its vocabulary changes.
-    key = fingerprint_of(key, tokenizer.name, tokenizer.encode([_PROBE]))
+    # A folder or a branch can keep its name while its vocabulary changes.
+    key = fingerprint_of(key, tokenizer.name, tokenizer.content(), tokenizer.encode([_PROBE]))
     return stored(store_path("tokens", key), rows, chunks)
 
 

@@ -1,38 +1,86 @@
 """Values so far from the rest of their column that they would ruin a model."""
 
-import re
-
 import numpy as np
 
 from ocljax.data.read.frame import Frame
+from ocljax.streams.arrays import is_constant, mean_and_scale
 
 # In standard deviations. Rain and prices in public streams reach 92, by steps of up to 9 times.
 TAME, LEAP = 100, 20
 FAR = 1000
 """A value this far out gets a note even if it came by steps."""
+_SHORTEST_LEAP, _LEAP_OF_NINES = 6, 2
+# So many far values within so many rows are no mistakes: the column has moved.
+_LASTING, _WITHIN = 5, 100
 _FEWEST_OTHERS = 10
-_NINES = re.compile(r"-?99+(\.9+|\.25)?")
+_NINES = np.add.outer(10.0 ** np.arange(2, 16) - 1, [0, 0.25, 0.9, 0.99, 0.999, 0.9999]).round(4)
+_NINES = np.append(_NINES, _NINES[:5].astype(np.float32))
 
 
-def leaps(size: np.ndarray, reach: float, *, learn: bool) -> tuple[np.ndarray, float]:
-    """Which sizes are beyond `TAME` and `LEAP` times all before them, and the greatest other.
+def are_nines(values: np.ndarray) -> np.ndarray:
+    """Such as -999 or 9999.99, which is how "no value" is written."""
+    return np.isin(np.abs(values), _NINES)
 
-    A trend or a long tail gets far by steps, and so passes. Only earlier rows have a say.
 
-    >>> leaps(np.array([1.0, 9999, 60, 900, 9999]), 3.0, learn=True)
+def leap(reach: np.ndarray | float) -> np.ndarray:
+    """How far a value may lie once others have come to `reach`. A long tail takes longer steps."""
+    return np.maximum(reach, 1) * np.clip(reach, _SHORTEST_LEAP, LEAP)
+
+
+def far_features(
+    size: np.ndarray, reach: float, values: np.ndarray | None, *, learn: bool
+) -> tuple[np.ndarray, float]:
+    """Which standardised sizes are wild, and the greatest other. Only earlier rows have a say.
+
+    A trend or a long tail gets far by steps, and so passes.
+
+    >>> far_features(np.array([1.0, 9999, 60, 900, 9999]), 3.0, None, learn=True)
     (array([False,  True, False, False, False]), 9999.0)
 
     Args:
         reach: The greatest size before these.
+        values: The numbers themselves. Without them, only the longest leaps count.
         learn: Whether these rows count as before one another.
     """
-    wild = size > max(TAME, LEAP * reach)
-    while learn and wild.any():
-        before = np.maximum.accumulate(np.where(wild, 0, size))
-        if not (passed := wild & (size <= LEAP * before)).any():
-            break
-        wild &= ~passed
-    return wild, float((size[~wild] if wild.any() else size).max(initial=reach))
+    rows, wild = np.flatnonzero(size > reach), np.zeros(len(size), bool)
+    nines = np.zeros(len(rows), bool) if values is None else are_nines(values[rows])
+    before = np.maximum.accumulate(np.append(reach, size[rows] if learn else 0 * rows))[:-1]
+    if (size[rows] <= before * np.where(nines, _LEAP_OF_NINES, _SHORTEST_LEAP)).all():
+        return wild, float(size.max(initial=reach))
+    recent: dict[float, int] = {}
+    for row, is_nines in zip(rows.tolist(), nines.tolist(), strict=True):
+        if size[row] > max(TAME, LEAP * reach) or (is_nines and size[row] > _LEAP_OF_NINES * reach):
+            wild[row] = True
+        elif values is not None and size[row] > _SHORTEST_LEAP * reach and size[row] > leap(reach):
+            # One value that repeats is a code or a stuck sensor, however often it does.
+            recent = {v: at for v, at in recent.items() if at > row - _WITHIN} | {values[row]: row}
+            wild[row] = len(recent) < _LASTING or not learn
+        reach = max(reach, size[row]) if learn and not wild[row] else reach
+    return wild, float(size[~wild].max(initial=reach))
+
+
+def bounded_targets(y: np.ndarray, first: np.ndarray, later: np.ndarray) -> np.ndarray:
+    """The targets as a model learns them: a wild one becomes the nearest of those before it.
+
+    Args:
+        first: The rows that give the targets their scale.
+        later: Other rows, in the order in which their labels become known.
+    """
+    y, first = y.copy(), first[~np.isnan(y[first])]
+    sound = y[first][~unfit(y[first])[0]]
+    if not len(sound) or is_constant(sound):
+        return y
+    (mean, scale), low, high = mean_and_scale(sound), sound.min(), sound.max()
+    y[first], recent = y[first].clip(low, high), dict[tuple[float, int], int]()
+    for place in np.flatnonzero((y[later] < low) | (y[later] > high)).tolist():
+        size, reach = abs((value := y[later[place]]) - mean), max(mean - low, high - mean)
+        if size > _SHORTEST_LEAP * reach and size > scale * leap(reach / scale):
+            # One value that repeats is a fault, unless it is 0: a shop may close.
+            recent = {v: at for v, at in recent.items() if at > place - _WITHIN}
+            recent[value, place * (value == 0)] = place
+            value = np.clip(value, low, high) if len(recent) < _LASTING else value
+        y[later[place]], low, high = value, min(low, value), max(high, value)
+    return y
 
 
 def outliers(values: np.ndarray) -> np.ndarray:
@@ -74,37 +122,45 @@ def _farthest(ordered: np.ndarray) -> np.ndarray:
     for count in range(1, min(11, len(ends) - 1)):
         far, rest = ends[:count], len(distinct) - count
         others = len(ordered) - counts[far].sum()
-        repeats, are_nines = counts[far].min() >= 3, all(map(is_nines, distinct[far]))
+        repeats, is_nines = counts[far].min() >= 3, are_nines(distinct[far]).all()
         if rest < _FEWEST_OTHERS:
             # Among a few levels, a far one may well be another level.
             is_rare = counts[far].sum() <= max(1, len(ordered) // 50)
             varies = others - np.delete(counts, far).max() >= _FEWEST_OTHERS
-            factor = 10 if are_nines else TAME if is_rare and varies else np.inf
+            factor = 10 if is_nines else TAME if is_rare and varies else np.inf
         else:
-            factor = 1.5 if are_nines else 4 if repeats and count == 1 else 6
+            factor = 1.5 if is_nines else 4 if repeats and count == 1 else 6
         if distance[count - 1] > factor * distance[count] and counts[far].sum() < 9 * others:
             return distinct[far]
     is_lone_negative = len(distinct) > 20 and distinct[0] <= -9 and distinct[1] >= 0
     return distinct[:1] if is_lone_negative and counts[0] >= 3 else distinct[:0]
 
 
-def is_nines(value: float) -> bool:
-    return bool(_NINES.fullmatch(f"{value:.15g}"))
+def unfit(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """A mask of the rare values that leap from the rest; and the codes among the far values.
 
-
-def unfit(values: np.ndarray) -> np.ndarray:
-    """A mask of the fitting values that are surely mistakes, and that `leaps` will find too."""
-    far = outliers(values)
-    if not len(far):
-        return np.zeros(len(values), bool)
-    is_far = np.isin(values, far)
+    A code is all nines, or repeats.
+    """
+    is_far = np.isin(values, outliers(values))
+    if not is_far.any():
+        return is_far, values[:0]
+    far, counts = np.unique(values[is_far], return_counts=True)
     rest = values[~is_far & ~np.isnan(values)]
-    bound = max(TAME * rest.std(), LEAP * np.abs(rest - rest.mean()).max())
-    # A value that is far and common, such as a machine's 0 when it is off, may be real.
-    is_rare = is_far.sum() <= max(1, len(values) // 50)
-    sure = [value for value in far if is_rare or is_nines(value)]
-    wild = np.isin(values, sure) & (np.abs(values - rest.mean()) > bound)
-    return wild & (wild.sum() == is_far.sum())
+    mean, scale = mean_and_scale(rest)
+    leaps = np.abs(values - mean) > scale * leap(np.abs(rest - mean).max() / scale)
+    is_rare = is_far.sum() <= max(2, len(values) // 50)
+    return is_far & leaps & is_rare, far[are_nines(far) | (counts >= 3)]
+
+
+def target_codes(y: np.ndarray) -> np.ndarray:
+    """The numbers that stand for no label. A far target that repeats may well be real, as 0 is."""
+    distinct, counts = np.unique(y[~np.isnan(y)], return_counts=True)
+    nines, is_far = are_nines(distinct), np.isin(distinct, unfit(y)[1])
+    # Among a few classes, 999 may be "other", but a negative code is no class.
+    is_far |= nines & (distinct < 10 * min(distinct[~nines].min(initial=0), -1))
+    others = distinct[~is_far]
+    is_odd = (distinct < 0) & (nines | (others.min(initial=0) >= 0))
+    return distinct[is_far & (is_odd | (nines & (counts >= 3) & (len(others) > _FEWEST_OTHERS)))]
 
 
 def note(

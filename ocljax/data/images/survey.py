@@ -57,6 +57,7 @@ class Survey:
     rows: HostRows
     readable: np.ndarray
     fingerprint: str
+    content: str
     notes: list[str]
 
 
@@ -91,8 +92,30 @@ def survey(files: ImageFiles, decoding: Decoding) -> Survey:
         rows=replace(files, readable=readable) if cached is None else cached,
         readable=readable,
         fingerprint=fingerprint_of(shape, np.asarray(digests)) if by_content else names,
+        content="" if by_content else _bytes_digest(files, key),
         notes=_report(files, readable, decoding.skip_unreadable),
     )
+
+
+def _bytes_digest(files: ImageFiles, key: str) -> str:
+    """Of files that are not all decoded: of their bytes, or where they are many, of their sizes."""
+    count = len(files.names)
+
+    def digests() -> Iterator[np.ndarray]:
+        for name in files.names.to_pylist():
+            path, found = files.root / name, ""
+            with contextlib.suppress(OSError, ValueError):
+                is_read = count <= _DECODED_FILES
+                found = (
+                    hashlib.sha256(path.read_bytes()).hexdigest()
+                    if is_read
+                    else str(path.stat().st_size)
+                )
+            yield np.array([found], "S16")
+
+    if count > _STAMPED_FILES:
+        return ""
+    return fingerprint_of(stored(store_path("image-checks", f"{key}-bytes"), count, digests))
 
 
 def _fits_cache(files: ImageFiles) -> bool:

@@ -11,7 +11,7 @@ DateOrder: TypeAlias = Literal["dmy", "mdy", "ymd"]
 
 T = TypeVar("T")
 Added: TypeAlias = Annotated[T | None, Field(exclude_if=lambda value: value is None)]
-"""A field that format 1 lacks. It is saved only if it is set, so such a folder keeps its format."""
+"""A field that an earlier format lacks. It is saved only if set, so a folder keeps its format."""
 
 _MISSING = frozenset(
     {"na", "n/a", "n.a.", "#n/a", "#na", "<na>", "nan", "-nan", "nat", "null", "(null)", "\\n"}
@@ -37,6 +37,9 @@ class Conventions(Record):
         codes: By folded column name, the numbers that stand for no value in that column alone.
         columns: The names of the columns of a file without a header.
         exact_labels: Whether labels that differ only in spelling are kept apart.
+        units: By folded column name, what follows the number in each of its cells.
+        revised: Unset in live folders of formats 1 and 2. Their models go on getting durations in
+            a file's own unit, codes that match in float64 alone, and the calendar in UTC.
     """
 
     decimal: DecimalMark | None = None
@@ -47,6 +50,8 @@ class Conventions(Record):
     columns: Added[tuple[str, ...]] = None
     sheet: Added[str] = None
     exact_labels: Added[bool] = None
+    units: Added[dict[str, str]] = None
+    revised: Added[bool] = None
 
     def missing_labels(self) -> frozenset[str]:
         """Folded spellings of no value in a column of categories."""

@@ -2,6 +2,7 @@
 
 import bz2
 import codecs
+import contextlib
 import gzip
 import io
 import lzma
@@ -20,126 +21,93 @@ from ocljax.core.errors import InputError
 from ocljax.data import limits
 from ocljax.data.read import typed
 from ocljax.data.read.conventions import Conventions
-from ocljax.data.read.delimited import read_arff, read_delimited
+from ocljax.data.read.delimited import delimited_sheet
 from ocljax.data.read.frame import Frame
+from ocljax.data.read.grid import read_grid
+from ocljax.data.read.workbook import workbook_sheet
 
-_READ = {
+_SIGNS = {
     "gzip": rb"\x1f\x8b",
     "bzip2": rb"BZh[1-9]1AY",
     "xz": rb"\xfd7zXZ",
     "zstd": rb"\x28\xb5\x2f\xfd",
     "zip or spreadsheet": rb"PK\x03\x04",
     "spreadsheet": rb"\xd0\xcf\x11\xe0",
-    "Parquet": rb"PAR1.{0,200}\0",
+    "Parquet": rb"(?s)PAR1.{0,200}\0",
     "Feather": rb"ARROW1\0|\xff\xff\xff\xff",
 }
-_REFUSED = {
-    "a PDF": rb"%PDF-",
-    "an image": rb"\x89PNG|\xff\xd8\xff",
-    "a Feather file of version 1": rb"FEA1.{0,200}\0",
-    "an HDF5 file": rb"\x89HDF",
-    "a single NumPy array": rb"\x93NUMPY",
-    "a pickle": rb"\x80[\x02-\x05]",
-    "a database": rb"SQLite format|.{8}DUCK.\0",
-    "a tar archive": rb".{257}ustar[\0 ]",
-    "a 7z, RAR or LZ4 archive": rb"7z\xbc\xaf|Rar!\x1a|\x04\x22\x4d\x18",
-    "an ORC or Avro file": rb"ORC.{0,200}\0|Obj\x01",
-    "a Stata, SPSS or SAS file": rb"<stata_dta>|\$FL[23]@|\0{12}\xc2\xea|HEADER RECORD\*",
-    "an R or MATLAB file": rb"(RDX.\n)?X\n\0\0\0|MATLAB \d\.\d MAT",
-    "XML or HTML": rb"\s*<(?i:\?xml|!doctype|html)",
-}
-_UNPACKERS: dict[str, Callable[[Any], Any]] = {
+_UNPACKERS: dict[str | None, Callable[[Any], Any]] = {
     "gzip": gzip.open,
     "bzip2": bz2.open,
     "xz": lzma.open,
     "zstd": lambda file: pa.CompressedInputStream(file, "zstd"),
 }
+_BINARY = {"Parquet": typed.read_parquet, "Feather": typed.read_feather, "npz": typed.read_npz}
 _JSON = re.compile(rb'\s*(\{|\[\s*\{|(#|//|```).*\n\s*\{")')
+_ARFF = re.compile(rb"(\s*%.*\n)*+\s*(?i:@relation)\s")
 _LIBSVM = re.compile(rb"(\s*(#.*|[-+.0-9]+ *)\n)*+[-+.,e0-9]+([ \t]+\w+:[-+.eE0-9]+)+\s*(#|\n|$)")
-_DAMAGE = (EOFError, OSError, ValueError, RuntimeError, zlib.error, lzma.LZMAError)
+_NO_TABLE = re.compile(rb"(?s)\s*<[?!h]|.{0,512}(?:[\x01-\x06]|\0{8})")
+_DAMAGE = (EOFError, OSError, ValueError, RuntimeError, MemoryError, zlib.error, lzma.LZMAError)
 _WIDE = ["utf_16", "utf_32", "utf_16_le", "utf_16_be"]
 _WIDE_MARKS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE)
+READABLE = "CSV, Parquet, JSON, Feather or a workbook"
 
 
-def read_file(path: Path, expected: Sequence[str], conventions: Conventions) -> Frame:
+def read_file(
+    path: Path, expected: Sequence[str], conventions: Conventions, keeps_empty: bool
+) -> Frame:
     try:
         content = path.read_bytes()
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}. Check data.path.") from None
-    kind = _kind(content, path)
+    kind, notes = _kind(content), list[str]()
     try:
         if kind in _UNPACKERS:
             packed = io.BytesIO(content)
-            content = _unpacked(_UNPACKERS[kind](packed), packed.tell, path)
-            kind = _kind(content, path)
+            kind = _kind(content := _unpacked(_UNPACKERS[kind](packed), packed.tell, path))
         if kind == "zip or spreadsheet":
             content, kind = _unzipped(content, path)
+        if kind in _BINARY:
+            return _BINARY[kind](content, path)
         if kind == "spreadsheet":
-            return typed.read_workbook(content, path, expected, conventions)
-        readers = {
-            "Parquet": typed.read_parquet,
-            "Feather": typed.read_feather,
-            "npz": typed.read_npz,
-        }
-        if kind in readers:
-            return readers[kind](content, path)
+            sheet = workbook_sheet(content, path, expected, conventions.sheet, notes)
+            return read_grid(sheet, path, expected, conventions, keeps_empty).noting(*notes)
+        if kind:
+            raise InputError(f"{path} holds a {kind} file inside another. Unpack it first.")
+        content, encoding = _as_utf8(content, path, conventions.encoding, notes)
+        if _JSON.match(content):
+            return typed.read_json(content, path).noting(*notes)
+        if _ARFF.match(content):
+            return typed.read_arff(content, path).noting(*notes)
+        if _LIBSVM.match(content):
+            return typed.read_libsvm(content, path, expected)
+        sheet = delimited_sheet(content, path, encoding, expected)
+        return read_grid(sheet, path, expected, conventions, keeps_empty).noting(*notes)
     except InputError:
         raise
     except (*_DAMAGE, zipfile.BadZipFile, pa.ArrowException, CalamineError) as error:
         raise InputError(
-            f"{path} is a damaged {kind} file ({error}). Copy it again, or save it as CSV."
+            f"{path} is a damaged {kind or 'text'} file ({error}). Copy or export it again."
         ) from None
-    if kind:
-        raise InputError(f"{path} holds a {kind} file inside another. Unpack it first.")
-    content, encoding = _as_utf8(content, path, conventions.encoding)
-    if b"\r" in content:
-        content = content.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
-    if _JSON.match(content):
-        frame = typed.read_json_lines(content, path)
-    elif re.match(rb"(\s*%.*\n)*+\s*(?i:@relation)\s", content):
-        frame = read_arff(content, path, encoding)
-    elif _LIBSVM.match(content):
-        frame = typed.read_libsvm(content, path, expected)
-    else:
-        frame = read_delimited(content, path, encoding, expected, conventions)
-    if encoding == "windows-1252" and conventions.encoding is None:
-        return frame.noting(
-            f"{path.name} is not UTF-8, and is read as Windows-1252. "
-            "If its letters come out wrong, set data.encoding."
-        )
-    return frame
 
 
-def _kind(content: bytes, path: Path) -> str | None:
+def _kind(content: bytes) -> str | None:
     """None for text."""
-    signs = _READ | _REFUSED
-    kind = next((kind for kind in signs if re.match(signs[kind], content[:512], re.DOTALL)), None)
-    if kind in _REFUSED:
-        raise InputError(f"{path} is {kind}. Save the table as CSV, Parquet or JSON Lines.")
-    return kind
+    return next((kind for kind, sign in _SIGNS.items() if re.match(sign, content)), None)
 
 
 def _unpacked(stream: Any, consumed: Callable[[], int], path: Path) -> bytes:
     content = io.BytesIO()
     while block := stream.read(2**24):
         content.write(block)
-        _check_growth(content.tell(), consumed(), path)
+        limits.check_growth(path, consumed(), content.tell())
     return content.getvalue()
-
-
-def _check_growth(size: int, packed: int, path: Path) -> None:
-    if size > max(limits.UNPACKED_BYTES, limits.UNPACKED_RATIO * packed):
-        raise InputError(
-            f"{path} unpacks to over {limits.UNPACKED_BYTES // 10**6} MB and over "
-            f"{limits.UNPACKED_RATIO} times its size, which is the limit. If it really is a "
-            "table, unpack it first."
-        )
 
 
 def _unzipped(content: bytes, path: Path) -> tuple[bytes, str | None]:
     """A workbook or a `.npz` as it is, or else the archive's one table."""
     archive = zipfile.ZipFile(io.BytesIO(content))
-    _check_growth(sum(entry.file_size for entry in archive.infolist()), len(content), path)
+    limits.check_growth(path, len(content), sum(entry.file_size for entry in archive.infolist()))
     names = [name for name in archive.namelist() if not re.search(r"/$|(^|/)\.[^./]", name)]
     if {"[Content_Types].xml", "mimetype"}.intersection(names):
         return content, "spreadsheet"
@@ -152,32 +120,33 @@ def _unzipped(content: bytes, path: Path) -> tuple[bytes, str | None]:
             "table. Unpack it, and name the table with data.path."
         )
     content = _unpacked(archive.open(tables[0]), lambda: path.stat().st_size, path)
-    return content, _kind(content, path)
+    return content, _kind(content)
 
 
-def _as_utf8(content: bytes, path: Path, encoding: str | None) -> tuple[bytes, str]:
-    """The content without a byte-order mark, and the encoding that it came in."""
+def _as_utf8(content: bytes, path: Path, given: str | None, notes: list[str]) -> tuple[bytes, str]:
+    """The content with plain line ends and no byte-order mark, and the encoding that it came in."""
     # Left to choose freely, the library takes some UTF-8 for Windows-1252, and that for UTF-16.
     is_wide = content.startswith(_WIDE_MARKS) or 4 * content[:4096].count(0) > len(content[:4096])
-    try:
-        if encoding and not content.startswith((codecs.BOM_UTF8, *_WIDE_MARKS)):
-            return content.decode(encoding).encode(), encoding
-        matches = charset_normalizer.from_bytes(
-            content,
-            cp_isolation=_WIDE if is_wide else ["utf_8", "cp1252"],
-            threshold=1e9,  # A table is not prose, so no amount of "chaos" rules an encoding out.
-            preemptive_behaviour=False,
+    text, encoding = None, given
+    with contextlib.suppress(ValueError, LookupError):
+        if not given or content.startswith((codecs.BOM_UTF8, *_WIDE_MARKS)):
+            matches = charset_normalizer.from_bytes(
+                content,
+                cp_isolation=_WIDE if is_wide else ["utf_8", "cp1252"],
+                threshold=1e9,  # A table is not prose, so no amount of "chaos" rules one out.
+                preemptive_behaviour=False,
+            )
+            encoding = min((match.encoding for match in matches), key="utf_8".__ne__)
+        text = content if encoding == "utf_8" else content.decode(str(encoding)).encode()
+    if text is None or _NO_TABLE.match(text):
+        raise InputError(
+            f"{path} is not text in {given or 'UTF-8, UTF-16 or Windows-1252'}, or holds no table. "
+            f"Name its encoding with data.encoding, such as cp1251; or save it as {READABLE}."
         )
-        found = min(matches, key=lambda match: match.encoding != "utf_8")
-    except ValueError:
-        raise InputError(
-            f"{path} is not text in {encoding or 'UTF-8, UTF-16 or Windows-1252'}. "
-            "Save it as UTF-8, or name its encoding with data.encoding."
-        ) from None
-    except LookupError:
-        raise InputError(
-            f"data.encoding is '{encoding}', which is not an encoding. Give one such as cp1251."
-        ) from None
-    if found.encoding == "utf_8":
-        return content.removeprefix(codecs.BOM_UTF8), "utf-8-sig" if found.bom else "utf-8"
-    return str(found).encode(), found.encoding.replace("_", "-").replace("cp", "windows-")
+    if encoding == "cp1252" and not given:
+        notes.append(
+            f"{path.name} is not UTF-8, and is read as Windows-1252. "
+            "If its letters come out wrong, set data.encoding."
+        )
+    text = text.removeprefix(codecs.BOM_UTF8).replace(b"\r\n", b"\n").replace(b"\r", b"\n")
+    return text, str(encoding).replace("_", "-").replace("cp125", "windows-125")

@@ -15,6 +15,9 @@ import pyarrow.compute as pc
 from ocljax.core.errors import InputError, unknown
 from ocljax.data import limits
 
+MIXED = pa.struct({"text": pa.large_string(), "number": pa.float64()})
+"""A column of numbers and words. A cell that was stored as a number keeps it beside its text."""
+
 
 def normalised(text: str) -> str:
     """A spelling that ignores letter case, stray spaces and Unicode form."""
@@ -40,7 +43,7 @@ class Origin:
 
     path: Path
     format: str
-    unit: str = "line"
+    unit: str = "row"
     separator: str | None = None
     nominal: tuple[str, ...] = ()
 
@@ -64,9 +67,6 @@ class Frame:
     notes: tuple[str, ...] = ()
     rows: np.ndarray | None = None
     borrowed: dict[str, "Frame"] = field(default_factory=dict)
-    _encoded: dict[str, tuple[pa.Array, pa.Array]] = field(
-        default_factory=dict, init=False, repr=False
-    )
 
     def __len__(self) -> int:
         return len(self.line)
@@ -80,55 +80,42 @@ class Frame:
 
     def find(self, name: str, setting: str | None = None) -> str:
         """The file's own spelling of a column's name."""
-        if name in self.columns:
-            return name
         if name not in self:
             prefix = f"{setting}: " if setting else ""
             raise InputError(f"{prefix}{self.name}: {unknown('column', name, self.columns)}")
         return self._names[normalised(name)]
 
     def __getitem__(self, name: str) -> pa.Array:
-        cells, rows = self.span(name)
-        return cells if rows is None else cells.take(rows)
-
-    def span(self, name: str) -> tuple[pa.Array, np.ndarray | None]:
-        """The stretch of a column that holds the rows, and their places in it if it has others."""
         cells = self.columns[self.find(name)]
-        if self.rows is None:
-            return cells, None
-        start = self.rows.min(initial=len(cells))
-        cells, rows = cells[start : self.rows.max(initial=0) + 1], self.rows - start
-        return (cells, rows) if len(rows) > len(cells) / 2 else (cells.take(rows), None)
+        return cells if self.rows is None else cells.take(self.rows)
 
     @property
     def name(self) -> str:
         others = len(self.origins) - 1
         return self.origins[0].path.name + (f" and {others} more" if others else "")
 
+    def origins_of(self, name: str) -> tuple[Origin, ...]:
+        return self.borrowed.get(self.find(name), self).origins
+
+    def is_nominal(self, name: str) -> bool:
+        return any(self.find(name) in origin.nominal for origin in self.origins_of(name))
+
     def text(self, name: str, cells: pa.Array | None = None) -> pa.Array:
         """A column, or some of its `cells`, as trimmed text, empty where a cell is null."""
         cells = self[name] if cells is None else cells
         try:
-            cells = cells.cast(pa.large_string())
+            cells = (cells.field("text") if cells.type == MIXED else cells).cast(pa.large_string())
         except (pa.ArrowNotImplementedError, pa.ArrowInvalid):
             raise InputError(
                 f"Column '{name}' of {self.name} holds {cells.type}, not single numbers or "
                 "text. Split it into plain columns, or list the others under data.features."
             ) from None
-        cells = pc.utf8_trim_whitespace(cells.fill_null(""))
-        return cells.combine_chunks() if isinstance(cells, pa.ChunkedArray) else cells
+        return pc.utf8_trim_whitespace(cells.fill_null(""))
 
     def distinct(self, name: str) -> tuple[list[str], np.ndarray]:
         """A column's texts in order of first appearance, and each row's index into them."""
-        if name not in self._encoded:
-            cells, rows = self.span(name)
-            # Numbers are quicker to put in another order than texts are.
-            encoded = self.text(name, cells).dictionary_encode()
-            index = encoded.indices if rows is None else encoded.indices.take(rows)
-            order = index.dictionary_encode()
-            self._encoded[name] = encoded.dictionary.take(order.dictionary), order.indices
-        texts, index = self._encoded[name]
-        return texts.to_pylist(), index.to_numpy()
+        encoded = self.text(name).dictionary_encode()
+        return encoded.dictionary.to_pylist(), encoded.indices.to_numpy()
 
     def strings(self, name: str) -> np.ndarray:
         """A column's texts as Python strings, of which equal ones share their memory."""
@@ -141,6 +128,9 @@ class Frame:
         inner = rows if self.rows is None else self.rows[rows]
         return replace(self, file=self.file[rows], line=self.line[rows], rows=inner)
 
+    def head(self, count: int) -> "Frame":
+        return self.take(np.arange(min(count, len(self))))
+
     def adding(self, columns: dict[str, pa.Array], source: "Frame | None" = None) -> "Frame":
         own = {name: self[name] for name in self.columns}
         borrowed = dict.fromkeys(columns, source) if source else {}
@@ -149,11 +139,11 @@ class Frame:
     def noting(self, *notes: str) -> "Frame":
         return replace(self, notes=(*self.notes, *notes))
 
-    def place(self, row: int) -> str:
+    def place(self, row: int | np.integer) -> str:
         origin = self.origins[self.file[row]]
         return f"{origin.path.name}, {origin.unit} {self.line[row]}"
 
-    def refuse(self, name: str, row: int, problem: str) -> InputError:
+    def refuse(self, name: str, row: int | np.integer, problem: str) -> InputError:
         """An error about one cell. `problem` completes "which ..." and gives the mend."""
         if source := self.borrowed.get(name):
             return source.refuse(name, row if self.rows is None else self.rows[row], problem)
@@ -162,20 +152,17 @@ class Frame:
 
 
 def frame_of(
-    origin: Origin,
-    names: Sequence[str],
-    columns: Sequence[pa.Array],
-    line: np.ndarray | None = None,
+    origin: Origin, names: Sequence[str], columns: Sequence[pa.Array], line: Any = None
 ) -> Frame:
     """One file's columns under clean names, less its row names and its empty unnamed columns."""
-    line = np.arange(1, len(columns[0]) + 1 if columns else 0) if line is None else line
-    check_size(origin.path, len(names))
+    line = np.arange(1, len(columns[0]) + 1 if columns else 0) if line is None else np.array(line)
+    limits.check_columns(origin.path, len(names))
     kept: dict[str, pa.Array] = {}
     seen, notes = set(), []
     for number, (raw, cells) in enumerate(zip(names, columns, strict=True), start=1):
         name = raw.replace("\ufeff", "").strip()
         if name in ("", f"Unnamed: {number - 1}", "__index_level_0__"):
-            if not any(cell not in (None, "", " ") for cell in cells.unique()[:4].to_pylist()):
+            if not any(cell not in (None, "", " ") for cell in cells.drop_null()[:99].to_pylist()):
                 continue
             if number == 1 or name.startswith("__"):
                 notes.append("The unnamed column is taken for row names, and is left out.")
@@ -194,23 +181,18 @@ def holds_images(cells: pa.Array) -> bool:
 
 
 def column_of(values: Sequence[Any]) -> pa.Array:
-    """Python's values as numbers if they all are, and otherwise as text."""
-    if all(value is None or type(value) in (int, float) for value in values):
+    """Python's values as numbers, truth values or text; or as `MIXED`."""
+    kinds = set(map(type, values)) - {type(None)}
+    if kinds <= {int, float} or kinds == {bool}:
         try:
             return pa.array(values)
         except (OverflowError, pa.ArrowInvalid):
-            pass  # Integers too long for a machine word stay exact as text.
-    texts = (value if isinstance(value, str) else json.dumps(value) for value in values)
+            pass  # Integers too long for a machine word stay exact in their text.
+    texts = (json.dumps(v) if isinstance(v, bool | list | dict) else str(v) for v in values)
     # A tweet cut in the middle of an emoji leaves half a surrogate pair, which UTF-8 lacks.
     cells = [text.encode(errors="replace") for text in texts]
-    return pa.array(cells, pa.large_string(), mask=np.array([value is None for value in values]))
-
-
-def check_size(path: Path, columns: int, rows: int = 0) -> None:
-    sizes = {"columns": (columns, limits.COLUMNS), "cells": (rows * columns, limits.CELLS)}
-    for what, (size, limit) in sizes.items():
-        if size > limit:
-            raise InputError(
-                f"{path} has {size:,} {what}, and the limit is {limit:,}. "
-                "Save it with one row an example, and only the columns that are needed."
-            )
+    words = pa.array(cells, pa.large_string(), mask=np.array([value is None for value in values]))
+    if kinds.isdisjoint({int, float}):
+        return words
+    numbers = [float(str(value)) if type(value) in (int, float) else None for value in values]
+    return pa.StructArray.from_arrays([words, pa.array(numbers)], fields=list(MIXED))

@@ -3,27 +3,46 @@
 import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from itertools import chain, islice
+from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from ocljax.core.errors import InputError
+from ocljax.data import limits
 from ocljax.data.read.conventions import Conventions
-from ocljax.data.read.frame import Frame, Origin, check_size, column_of, frame_of, normalised
+from ocljax.data.read.frame import Frame, Origin, frame_of, normalised
 
 Row: TypeAlias = tuple[int, list[Any]]
-"""A line number, and cells that are not all blank."""
-Body: TypeAlias = tuple[list[pa.Array], np.ndarray]
-"""Columns, and each row's line number."""
+"""A line number, and its cells."""
 
 SAMPLE_ROWS = 200
-_CHUNK_CELLS = 500_000
+_FOOTER_ROWS = 20
 _TOTALS = {"total", "totals", "total:", "grand total", "sum"}
 _FIGURES = re.compile(r"[-+]?\.?[0-9][-+0-9.,:/ etz]*")
 _DIGIT = re.compile("[0-9]")
+_REMARK = re.compile(r"^[*(#]|[^\W\d]:|[^\W\d]+ [^\W\d]+ [^\W\d]")
 _NAME_THEM = "name its columns with data.columns, such as [a, b, label]"
+
+
+class Body(NamedTuple):
+    """The columns and lines of the rows of the usual width, and the `uneven` other rows."""
+
+    columns: list[pa.Array]
+    lines: np.ndarray
+    uneven: list[Row]
+    is_blank: Callable[[int], bool] = lambda line: False
+
+
+class Sheet(NamedTuple):
+    """`sample` has the first rows that are not blank. `body` takes a first line and a width."""
+
+    format: str
+    sample: list[Row]
+    body: Callable[[int, int], Body]
+    separator: str | None = None
 
 
 class Layout(NamedTuple):
@@ -54,31 +73,39 @@ def layout_of(sample: Sequence[Row], expected: Sequence[str]) -> Layout:
 
 
 def read_grid(
-    rows: Iterator[Row],
-    origin: Origin,
-    layout: Layout,
-    expected: Sequence[str],
-    conventions: Conventions,
-    at_once: Callable[[Row, list[str]], Body | None] = lambda first, names: None,
+    sheet: Sheet, path: Path, expected: Sequence[str], conventions: Conventions, keeps_empty: bool
 ) -> Frame:
-    """`at_once` may give the whole body, from its first row and the names, quicker than `rows`."""
-    check_size(origin.path, layout.width)
-    head = list(islice(rows, layout.title_rows + SAMPLE_ROWS))
-    if len(head) <= layout.title_rows:
-        raise InputError(f"{origin.path} is empty. It needs a row of column names, and data.")
-    header, start, notes = _heading(head, origin, layout, expected, conventions)
+    """The table without what stands around it. Rows of empty cells go, unless it `keeps_empty`."""
+    if not sheet.sample:
+        raise InputError(f"{path} is empty. It needs a row of column names, and data.")
+    origin = Origin(path, sheet.format, "line" if sheet.separator else "row", sheet.separator)
+    layout = layout_of(sheet.sample, expected)
+    limits.check_columns(path, layout.width)
+    header, first, notes = _heading(sheet.sample, origin, layout, expected, conventions)
+    below = [cells for line, cells in sheet.sample if line >= first and cells != header]
+    names = ["", *header] if _has_row_names(below, header) else header
+    body = sheet.body(first, layout.width)
+    columns, lines, fields = _evened(body, len(names))
+    frame = frame_of(origin, names, columns, lines).noting(*notes)
+    left_out = _rows_like(frame, dict.fromkeys(frame.columns, ""))
+    if keeps_empty:  # In a file of one column, a blank line is an empty cell.
+        left_out = [row for row in left_out if len(names) > 1 and body.is_blank(lines[row])]
     # Files that were joined end to end repeat their header.
-    head = [row for row in head[start:] if row[1] != header]
-    names = ["", *header] if _has_row_names(head, header) else header
-    rest = (row for row in chain(head, rows) if row[1] != header)
-    columns, lines = (at_once(head[0], names) if head else None) or body_of(rest, names, origin)
-    frame, last = frame_of(origin, names, columns, lines).noting(*notes), len(lines) - 1
-    word = columns[0][last].as_py()
-    is_total = normalised(str(word)) in _TOTALS and columns[0].index(word).as_py() == last
-    if not is_total or len(frame) < 3 or len(frame.columns) < 2:
-        return frame
-    note = f"{frame.place(last)} is taken for a row of totals, and is left out."
-    return frame.take(np.arange(last)).noting(note)
+    left_out += _rows_like(frame, {name: name for name in frame.columns})
+    frame = frame.take(np.delete(np.arange(len(frame)), left_out)).adding({})
+    frame = _without_footer(frame, conventions) if len(frame.columns) > 1 else frame
+    fields = fields[lines.searchsorted(frame.line)]
+    if (is_long := fields > len(names)).any():
+        raise InputError(
+            f"{frame.place(is_long.argmax())}: the row has more fields than the header's "
+            f"{len(names)}. Put quotation marks around any value that holds {origin.separator!r}."
+        )
+    if (is_short := fields <= max(n * bool(name) for n, name in enumerate(names))).any():
+        return frame.noting(
+            f"{is_short.sum():,} row(s) have fewer fields than the header, and their last cells "
+            f"are taken as empty (the first: {frame.place(is_short.argmax())})."
+        )
+    return frame
 
 
 def _heading(
@@ -88,14 +115,14 @@ def _heading(
     expected: Sequence[str],
     conventions: Conventions,
 ) -> tuple[list[str], int, list[str]]:
-    """The columns' names, the index of the first row of data, and notes."""
+    """The columns' names, the line on which the data begins, and notes."""
     line, cells = head[layout.title_rows]
     header = ["" if cell is None else str(cell) for cell in cells]
     # NumPy writes the header as a comment.
     header = header[1:] if header[0] == "#" and len(header) == layout.width + 1 else header
-    given, file = conventions.columns, origin.path.name
+    given, file, unit = conventions.columns, origin.path.name, origin.unit
     is_data = _is_data(header, [cells for _, cells in head[layout.title_rows + 1 :]])
-    doubt = f"{file}, {origin.unit} {line} looks like data, not like the names of columns"
+    doubt = f"{file}, {unit} {line} looks like data, not like the names of columns"
     if given and (is_data or not layout.names_found):
         header, notes = list(given), []
         if not len(given) <= layout.width <= len(given) + (not _is_filled(cells[-1])):
@@ -109,18 +136,16 @@ def _heading(
         header = [f"column {number}" for number in range(1, layout.width + 1)]
         notes = [f"{doubt}. The file has no header: {_NAME_THEM}."]
     else:
-        notes = [
-            f"The header is on {origin.unit} {line}; the {origin.unit}s above it are left out."
-        ]
+        notes = [f"The header is on {unit} {line}; the {unit}s above it are left out."]
         notes = notes if layout.title_rows else []
         # pandas numbers unnamed columns from 0.
         if is_data and not (_counts_up(header) and {"0", "1", "2"} <= set(header)):
             notes.append(f"{doubt}, but is taken for the header. If it is data, {_NAME_THEM}.")
-        return header, layout.title_rows + 1, notes
-    start = next((n for n, (_, row) in enumerate(head) if len(row) >= len(header)), 0)
-    if start:
-        notes.append(f"The data begins on line {head[start][0]}; the lines above it are left out.")
-    return header, start, notes
+        return header, line + 1 + "".join(header).count("\n") * bool(origin.separator), notes
+    first = next((line for line, row in head if len(row) >= len(header)), head[0][0])
+    if first > head[0][0]:
+        notes.append(f"The data begins on line {first}; the lines above it are left out.")
+    return header, first, notes
 
 
 def _is_data(header: list[str], rows: list[list[Any]]) -> bool:
@@ -144,9 +169,8 @@ def _counts_up(header: list[str]) -> bool:
     return len(numbers) == len(figures) > 1 and bool((np.diff(numbers) == 1).all())
 
 
-def _has_row_names(head: list[Row], header: list[str]) -> bool:
+def _has_row_names(rows: list[list[Any]], header: list[str]) -> bool:
     """R's write.table gives the row names no cell in the header."""
-    rows = [cells for _, cells in head]
     return (
         all(len(cells) == len(header) + 1 for cells in rows)
         and any(_is_filled(cells[-1]) for cells in rows)
@@ -154,26 +178,56 @@ def _has_row_names(head: list[Row], header: list[str]) -> bool:
     )
 
 
-def body_of(rows: Iterator[Row], names: list[str], origin: Origin) -> Body:
-    """A row may differ from the header in length only by trailing separators."""
-    chunks, lines, width = [], [], len(names)
-    # A spreadsheet's cells have types, which one look at each whole column must settle.
-    size = max(SAMPLE_ROWS, _CHUNK_CELLS // width) if origin.separator else None
-    convert = (lambda cells: pa.array(cells, pa.string())) if size else column_of
-    while chunk := list(islice(rows, size)):
-        for line, cells in (row for row in chunk if len(row[1]) != width):
-            if any(map(_is_filled, [*cells[width:], *names[len(cells) :]])):
-                raise InputError(
-                    f"{origin.path.name}, line {line}: the row has {len(cells)} fields, but the "
-                    f"header has {width}. Complete or delete the line, and put quotation marks "
-                    f"around any value that holds {origin.separator!r}."
-                )
-            cells[:] = (cells + [""] * width)[:width]
-        chunks.append([convert(cells) for cells in zip(*(row[1] for row in chunk), strict=True)])
-        lines.append(np.array([line for line, _ in chunk]))
-    if not chunks:
-        raise InputError(f"{origin.path} has a header and no rows. Check how it was exported.")
-    return list(map(pa.chunked_array, zip(*chunks, strict=True))), np.concatenate(lines)
+def _evened(body: Body, width: int) -> tuple[list[pa.Array], np.ndarray, np.ndarray]:
+    """That many columns, and each row's line and fields. Empty fields beyond them do not count."""
+    columns, lines, uneven, _ = body
+    fields = np.full(len(lines), min(len(columns), width))
+    for cells in columns[width:]:
+        fields += np.asarray(pc.not_equal(pc.utf8_trim_whitespace(cells.fill_null("")), ""))
+    columns = (columns + [pa.nulls(len(lines), pa.large_string())] * width)[:width]
+    if not uneven:
+        return columns, lines, fields
+    counts = [min(len(row), width) + any(map(_is_filled, row[width:])) for _, row in uneven]
+    padded = zip(*((row + [None] * width)[:width] for _, row in uneven), strict=True)
+    order = np.argsort(lines := np.append(lines, [line for line, _ in uneven]))
+    parts = (
+        pa.concat_arrays([a, pa.array(b, a.type)]) for a, b in zip(columns, padded, strict=True)
+    )
+    return [cells.take(order) for cells in parts], lines[order], np.append(fields, counts)[order]
+
+
+def _rows_like(frame: Frame, texts: dict[str, str]) -> list[int]:
+    rows = np.arange(len(frame))
+    for name, text in texts.items():
+        rows = rows[np.asarray(pc.equal(frame.take(rows).text(name), text))] if len(rows) else rows
+    return rows.tolist()
+
+
+def _without_footer(frame: Frame, conventions: Conventions) -> Frame:
+    """Footnotes have words where the table has figures, or a remark under its short labels."""
+    count, gaps = min(_FOOTER_ROWS, len(frame) // 2), conventions.missing_values()
+    ends = frame.take(np.r_[:count, len(frame) - count : len(frame)])
+    columns = [list(_folded(ends.text(name).to_pylist())) for name in frame.columns]
+    tops = [[cell for cell in column[:count] if cell not in gaps] for column in columns]
+    are_figures = [bool(top) and all(map(_FIGURES.fullmatch, top)) for top in tops]
+    end = len(frame)
+    for row in range(-1, -count - 1, -1):
+        cells = [column[row] for column in columns]
+        odd = [c for c, figure in zip(cells, are_figures, strict=True) if figure and c not in gaps]
+        # One word in a full row is a mistake, which is for the reader of its column to name.
+        has_words = len(odd) > all(cells[2:] or [""]) and not any(map(_FIGURES.match, odd))
+        is_remark = _REMARK.search(cells[0]) and not any(
+            [*cells[1:], *map(_REMARK.search, tops[0])]
+        )
+        is_total = cells[0] in _TOTALS and columns[0].count(cells[0]) == 1
+        if has_words or is_remark or is_total:
+            end = len(frame) + row
+        elif any(cells):
+            break
+    if end == len(frame):
+        return frame
+    note = f"From {frame.place(end)} on, the rows are taken for totals or footnotes, and left out."
+    return frame.head(end).noting(note)
 
 
 def _is_filled(cell: Any) -> bool:

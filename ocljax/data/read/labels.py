@@ -13,7 +13,8 @@ from ocljax.data.read.frame import Frame, normalised
 from ocljax.data.read.numbers import parse_number
 
 _FRACTION = re.compile(r"-?[0-9]{1,30}[.,][0-9]{1,30}(e[-+]?[0-9]{1,2})?")
-_TWINS = {"true": "1", "1": "true", "false": "0", "0": "false"}
+_NUMBER = re.compile(r"[-+]?([0-9]{1,30}[.,]?0*|[0-9]{0,30}\.[0-9]{1,30})(e[-+][0-9]{1,2}|e0+)?")
+_TRUTHS = {"true": "1", "false": "0"}
 
 
 def label_key(text: str, exact: bool | None = False) -> str:
@@ -29,6 +30,16 @@ def label_key(text: str, exact: bool | None = False) -> str:
     if _FRACTION.fullmatch(key) and not re.fullmatch(r"-?[1-9][0-9]*,[0-9]{3}", key):
         return f"{Decimal(key.replace(',', '.')).normalize():f}"
     return key[:-1] if key.endswith(".") and key[-2:-1].isalpha() else key
+
+
+def number_of(key: str) -> Decimal | None:
+    """The number that a label's key spells, exactly, whatever its sign and its zeros.
+
+    >>> number_of("+01") == number_of("true") == 1, number_of("−1,000"), number_of("12e3")
+    (True, Decimal('-1000'), None)
+    """
+    key = re.sub(r"(?<=[0-9]),(?=[0-9]{3}\b)", "", _TRUTHS.get(key, key).replace("−", "-"))
+    return Decimal(key.replace(",", ".")) if _NUMBER.fullmatch(key) else None
 
 
 @dataclass(frozen=True)
@@ -72,40 +83,39 @@ def read_labels(
 ) -> Labels:
     """
     Args:
-        known: The keys of a model's labels, among which True may be 1, and 1 may be True.
+        known: The keys of a model's labels. Another label that spells the same number as just one
+            of them is that one, as 501 is 00501 and True is 1.
         missing: The folded spellings of no label, in place of those of `conventions`.
     """
+    if frame.is_nominal(name) and conventions.revised:  # There, NA is what its owner declared.
+        missing = conventions.but(missing=conventions.missing or ()).missing_labels()
     missing = conventions.missing_labels() if missing is None else missing
     missing |= {f"{code:.15g}" for code in (conventions.codes or {}).get(normalised(name), ())}
-    texts, index = frame.distinct(name)
-    counts, exact = np.bincount(index, minlength=len(texts)), conventions.exact_labels
-    position: dict[str, int] = {}
+    (texts, index), exact, known = frame.distinct(name), conventions.exact_labels, set(known)
+    keys = [label_key(text, exact) for text in texts]
+    twins: dict[Decimal | None, list[str]] = {}
+    for key in () if exact or known.issuperset(keys) else known:
+        twins.setdefault(number_of(key), []).append(key)
+    twins.pop(None, None)
     spellings: dict[str, dict[str, int]] = {}
-    of_text = []
-    for text, count in zip(texts, counts.tolist(), strict=True):
-        key = label_key(text, exact)
-        if key in missing or normalised(text) in missing:
-            of_text.append(-1)
-            continue
-        if key in _TWINS and key not in known and _TWINS[key] in known and not exact:
-            key = _TWINS[key]
-        of_text.append(position.setdefault(key, len(position)))
-        spellings.setdefault(key, {})[text] = count
+    for n, (text, count) in enumerate(zip(texts, np.bincount(index).tolist(), strict=True)):
+        if keys[n] in known or not missing & {keys[n], normalised(text)}:
+            if (
+                keys[n] not in known
+                and twins
+                and len(same := twins.get(number_of(keys[n]), [])) == 1
+            ):
+                keys[n] = same[0]
+            spellings.setdefault(keys[n], {})[text] = count
 
     def commonest(key: str) -> str:
-        if len(spellings[key]) == 1 and key in spellings[key]:
-            return key
-        return max(
-            (count, key if _is_respelled(text, key) else unicodedata.normalize("NFC", text))
-            for text, count in spellings[key].items()
-        )[1]
+        own = {t: n for t, n in spellings[key].items() if label_key(t, exact) == key} or {key: 1}
+        forms = (key if _FRACTION.fullmatch(t) else unicodedata.normalize("NFC", t) for t in own)
+        return max(zip(own.values(), forms, strict=True))[1]
 
-    keys, of_row = list(position), np.array(of_text, int)[index]
-    return Labels(keys, list(map(commonest, keys)), of_row, list(spellings.values()))
-
-
-def _is_respelled(text: str, key: str) -> bool:
-    return bool(_FRACTION.fullmatch(text)) or _TWINS.get(key) == normalised(text)
+    position = {key: number for number, key in enumerate(spellings)}
+    of_row = np.array([position.get(key, -1) for key in keys], int)[index]
+    return Labels(list(position), list(map(commonest, position)), of_row, list(spellings.values()))
 
 
 def missing_among(keys: list[str], conventions: Conventions) -> frozenset[str]:

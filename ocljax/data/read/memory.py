@@ -1,23 +1,21 @@
 """A table that is in memory, as a frame: from pandas, Polars, Arrow or Hugging Face."""
 
-import hashlib
+import contextlib
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from ocljax.core.errors import InputError
 from ocljax.data.given import library_of
-from ocljax.data.read.frame import Frame, Origin
+from ocljax.data.read.frame import Frame, Origin, column_of
 from ocljax.data.read.typed import from_arrow
 
-_NAME = Path("the frame")
-_HASHED_ROWS = 2**16
 
-
-def memory_frame(given: Any) -> Frame:
+def memory_frame(given: Any, name: Path = Path("the frame")) -> Frame:
     """The same frame as the table's Parquet file would give, but with a `ClassLabel`'s names."""
     try:
         table = _as_arrow(given)
@@ -29,12 +27,12 @@ def memory_frame(given: Any) -> Frame:
     if not len(table):
         raise InputError("The frame in data.source has no rows.")
     declared = declared_classes(given)
-    for name, classes in declared.items():
+    for column, classes in declared.items():
         # Hugging Face gives an unlabelled row the class -1.
-        numbers = pc.if_else(pc.less(table[name], 0), None, table[name])
-        place = table.column_names.index(name)
-        table = table.set_column(place, name, pa.array(classes).take(numbers))
-    return from_arrow(table, Origin(_NAME, "a frame", unit="row", nominal=tuple(declared)))
+        numbers = pc.if_else(pc.less(table[column], 0), None, table[column])
+        place = table.column_names.index(column)
+        table = table.set_column(place, column, pa.array(classes).take(numbers))
+    return from_arrow(table, Origin(name, "a frame", nominal=tuple(declared)))
 
 
 def declared_classes(given: Any) -> dict[str, list[str]]:
@@ -43,22 +41,6 @@ def declared_classes(given: Any) -> dict[str, list[str]]:
 
 def declared_images(given: Any) -> list[str]:
     return list(_features(given, "Image"))
-
-
-def content_of(frame: Frame) -> str:
-    """A digest of every cell, which does not depend on how the cells lie in memory."""
-    digest = hashlib.sha256()
-    for name, cells in frame.columns.items():
-        digest.update(f"{name!r} {cells.type}".encode())
-        if pa.types.is_primitive(cells.type):
-            values = cells.to_numpy(zero_copy_only=False)
-            if values.dtype != object:
-                digest.update(values.tobytes())
-                continue
-        step = 64 if pa.types.is_struct(cells.type) else _HASHED_ROWS
-        for start in range(0, len(cells), step):
-            digest.update(repr(cells[start : start + step].to_pylist()).encode())
-    return digest.hexdigest()[:16]
 
 
 def _features(given: Any, kind: str) -> dict[str, Any]:
@@ -90,14 +72,7 @@ def _of_pandas(frame: pd.DataFrame) -> pa.Table:
 
 
 def _column(cells: pd.Series) -> pa.Array:
-    if isinstance(cells.dtype, pd.PeriodDtype):
-        cells = cells.dt.to_timestamp()
-    try:
-        array = pa.array(cells)
-        kind = array.type.value_type if pa.types.is_dictionary(array.type) else array.type
-        if not isinstance(kind, pa.BaseExtensionType):
-            return array
-    except (pa.ArrowException, OverflowError, TypeError):
-        pass
-    # Mixed types, intervals and the like are read as they would be from a CSV file.
-    return pa.array(list(map(str, cells)), pa.large_string(), mask=cells.isna().to_numpy())
+    with contextlib.suppress(pa.ArrowException, OverflowError, TypeError):
+        return pa.array(cells)
+    values = (value.item() if isinstance(value, np.generic) else value for value in cells)
+    return column_of([None if gap else v for v, gap in zip(values, cells.isna(), strict=True)])

@@ -1,31 +1,36 @@
-"""Cells as numbers, with either decimal mark."""
+"""Cells as numbers, with either decimal mark and any one unit."""
 
+import contextlib
 import re
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import takewhile
 
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from ocljax.data.read.conventions import Conventions, DecimalMark
-from ocljax.data.read.frame import Frame, normalised
+from ocljax.data.read.frame import MIXED, Frame, normalised
 
 _WORDS = {"true": 1.0, "false": 0.0, "inf": np.inf, "infinity": np.inf}
 _CURRENCIES = "$€£¥₹"
-_GAPS = pa.array(["", "NA", "N/A", "null", "NULL", "?"])
-_VOTES = 1000
+_SAMPLE, _ENOUGH_VOTES = 200, 1000
 
 
 def _pattern(mark: str, thousands: str) -> str:
-    grouped = rf"[1-9][0-9]{{0,2}}(?:[{thousands}][0-9]{{2,3}})*[{thousands}][0-9]{{3}}"
+    lakhs = "(?:,[0-9]{2})*" * (mark == ".")
+    grouped = rf"[1-9][0-9]{{0,2}}{lakhs}(?:[{thousands}][0-9]{{3}})+"
     return rf"(?:(?:[0-9]+|{grouped})(?:[{mark}][0-9]*)?|[{mark}][0-9]+)(?:e[-+]?[0-9]+)?"
 
 
 _THOUSANDS = {".": ", '’", ",": ". '’"}
 _NUMBER = {mark: re.compile(_pattern(mark, others)) for mark, others in _THOUSANDS.items()}
 _PLAIN = {mark: rf"^-?[0-9]+([{mark}][0-9]+)?([eE][-+]?[0-9]+)?$" for mark in _THOUSANDS}
+_DURATION = re.compile(r"-?[0-9]+ days?,? \+?[0-9]+:[0-9:.]+|-?p[0-9]+dt[0-9hms.]+")
+_DOTTED = re.compile(r"[0-9]+(\.[0-9]+){2,}")
+_ADDRESS = re.compile(r"\.".join([r"(25[0-5]|(2[0-4]|1[0-9]|[1-9]?)[0-9])"] * 4))
 
 
 @dataclass(frozen=True)
@@ -41,19 +46,27 @@ class Numbers:
         return bool((~np.isnan(self.values)).sum() > self.foreign.sum())
 
 
-def is_typed_number(cells: pa.Array) -> bool:
-    return bool(pa.types.is_integer(cells.type) or pa.types.is_floating(cells.type))
-
-
 def is_text(cells: pa.Array) -> bool:
     return cells.type in (pa.string(), pa.large_string())
 
 
+def texts_in(frame: Frame, name: str) -> pa.Array:
+    """A column's cells that were stored as text, with null for the others."""
+    if (cells := frame[name]).type == MIXED:
+        return pc.if_else(cells.field("number").is_null(), cells.field("text"), None)
+    return cells if is_text(cells) else pa.nulls(len(cells), pa.string())
+
+
 def parse_number(folded: str, mark: str) -> float | None:
-    """
+    """A duration gives its seconds.
+
     >>> parse_number("(1.234,5)", ","), parse_number("12%", "."), parse_number("1,5", ".")
     (-1234.5, 0.12, None)
     """
+    if _DURATION.fullmatch(folded):
+        return pd.to_timedelta(
+            folded.upper() if "p" in folded else folded, errors="coerce"
+        ).total_seconds()
     text, sign = folded.replace("−", "-").strip(_CURRENCIES + " "), 1.0
     if text.startswith("(") and text.endswith(")"):
         text, sign = text[1:-1], -1.0
@@ -73,111 +86,105 @@ def parse_number(folded: str, mark: str) -> float | None:
 
 def scan_numbers(frame: Frame, name: str, conventions: Conventions) -> Numbers:
     """Read what can be read, to tell what kind of column this is."""
-    mark, (cells, rows) = conventions.decimal or ".", frame.span(name)
-    foreign = np.zeros(len(cells), bool)
-    values = _plain_numbers(cells, mark)
-    if values is None:
-        cells = frame.text(name, cells)
-        plain = pc.match_substring_regex(cells, _PLAIN[mark]).to_numpy(zero_copy_only=False)
-        values = np.full(len(cells), np.nan)
-        values[plain] = pc.replace_substring(cells.filter(plain), ",", ".").cast(pa.float64())
-        others = cells.filter(~plain).dictionary_encode()
-        texts = [normalised(text) for text in others.dictionary.to_pylist()]
-        parsed = np.array([parse_number(text, mark) for text in texts], float)
-        missing = conventions.missing_values()
-        absent = np.array([text in missing for text in texts], bool)
-        index = others.indices.to_numpy()
-        values[~plain] = parsed[index]
-        foreign[~plain] = (np.isnan(parsed) & ~absent)[index]
-    codes = [parse_number(normalised(text), ".") for text in conventions.missing or ()]
-    if codes := [*codes, *(conventions.codes or {}).get(normalised(name), ())]:
-        values = np.where(np.isin(values, np.array(codes, float)), np.nan, values)
-    return Numbers(values, foreign) if rows is None else Numbers(values[rows], foreign[rows])
+    cells, types, foreign = frame[name], pa.types, np.zeros(len(frame), bool)
+    listed = [parse_number(normalised(text), ".") for text in conventions.missing or ()]
+    codes = np.array([*listed, *(conventions.codes or {}).get(normalised(name), ())], float)
+    if types.is_duration(cells.type):
+        tick = np.timedelta64(1, "s" if conventions.revised else cells.type.unit)
+        values = cells.to_numpy(zero_copy_only=False) / tick
+    elif types.is_integer(cells.type) or types.is_floating(cells.type):
+        values = np.asarray(cells, float)
+        if types.is_floating(cells.type) and conventions.revised:
+            # Files that were joined may have had their float32 widened.
+            rounded = codes.astype(cells.type.to_pandas_dtype()), codes[codes % 1 > 0].astype("f4")
+            codes = np.concatenate([codes, *rounded])
+    elif types.is_decimal(cells.type):  # Arrow's direct cast misses the nearest float.
+        values = np.asarray(cells.cast(pa.string()).cast(pa.float64()))
+    elif cells.type == MIXED:
+        values, foreign = _parsed(frame, name, texts_in(frame, name), conventions)
+        values = np.where(cells.field("number").is_valid(), cells.field("number"), values)
+    else:
+        values, foreign = _parsed(frame, name, cells, conventions)
+    return Numbers(np.where(np.isin(values, codes), np.nan, values), foreign)
 
 
-def _plain_numbers(cells: pa.Array, mark: str) -> np.ndarray | None:
-    """The column as Arrow reads it, if Arrow can read every cell."""
-    if is_typed_number(cells):
-        return np.asarray(cells, float)
-    if mark != "." or not is_text(cells):
-        return None
-    try:
-        if len(cells) <= 10_000:
-            return np.asarray(cells.cast(pa.float64()))
-        # Arrow is slow to fail on many cells, so a few go first and the usual gaps stay out.
-        for part in (cells[:100], cells):
-            filled = ~np.asarray(pc.is_in(part, _GAPS))
-            numbers = (part if filled.all() else part.filter(filled)).cast(pa.float64())
-    except pa.ArrowInvalid:
-        return None
-    if filled.all():
-        return np.asarray(numbers)
+def _parsed(
+    frame: Frame, name: str, cells: pa.Array, conventions: Conventions
+) -> tuple[np.ndarray, np.ndarray]:
+    mark, foreign = conventions.decimal or ".", np.zeros(len(cells), bool)
+    if mark == "." and is_text(cells):
+        with contextlib.suppress(pa.ArrowInvalid):
+            cells[:_SAMPLE].cast(pa.float64())  # Arrow is slow to fail on many cells.
+            return np.asarray(cells.cast(pa.float64())), foreign
+    cells = frame.text(name, cells)
+    if unit := (conventions.units or {}).get(normalised(name)):
+        cells = pc.replace_substring_regex(cells, rf"(?i)([0-9]|nan)[\s\pZ]*\Q{unit}\E$", r"\1")
+    plain = np.asarray(pc.match_substring_regex(cells, _PLAIN[mark]))
     values = np.full(len(cells), np.nan)
-    values[filled] = numbers
-    return values
+    values[plain] = pc.replace_substring(cells.filter(plain), ",", ".").cast(pa.float64())
+    others, missing = cells.filter(~plain).dictionary_encode(), conventions.missing_values()
+    texts, index = list(map(normalised, others.dictionary.to_pylist())), others.indices.to_numpy()
+    parsed = np.array([parse_number(text, mark) for text in texts], float)
+    values[~plain] = parsed[index]
+    foreign[~plain] = (np.isnan(parsed) & np.array([t not in missing for t in texts], bool))[index]
+    return values, foreign
 
 
-def read_numbers(
-    frame: Frame,
-    name: str,
-    conventions: Conventions,
-    otherwise: str,
-    scanned: Numbers | None = None,
-) -> np.ndarray:
+def read_numbers(frame: Frame, name: str, conventions: Conventions, otherwise: str) -> np.ndarray:
     """A column that must hold numbers. `otherwise` is the mend if it is not meant to."""
-    numbers = scanned or scan_numbers(frame, name, conventions)
+    numbers = scan_numbers(frame, name, conventions)
     if numbers.foreign.any():
-        row = int(numbers.foreign.argmax())
-        mark, text = conventions.decimal or ".", normalised(frame.text(name)[row].as_py())
-        if parse_number(text, "," if mark == "." else ".") is not None:
+        row, mark = int(numbers.foreign.argmax()), conventions.decimal or "."
+        if parse_number(normalised(frame.text(name)[row].as_py()), ".,"[mark == "."]) is not None:
             problem = f"is not a number with the decimal mark '{mark}'. Use one mark throughout"
             raise frame.refuse(name, row, f"{problem}, and name it with data.decimal.")
-        mend = f"Correct or empty the cell, or add it to data.missing. {otherwise}"
-        raise frame.refuse(name, row, f"is not a number. {mend}".strip())
+        unit = (conventions.units or {}).get(normalised(name))
+        mend = f"Correct or empty the cell, or add it to data.missing. {otherwise}".strip()
+        raise frame.refuse(name, row, f"is not a number{f' of {unit}' if unit else ''}. {mend}")
     if (huge := np.abs(numbers.values) > 1e38).any():
         problem = "is infinite or too large to compute with. Correct or empty the cell."
         raise frame.refuse(name, int(huge.argmax()), problem)
     return numbers.values
 
 
+def are_dotted_codes(texts: Sequence[str]) -> bool:
+    """Whether these different cells are addresses or versions, many of which look like numbers."""
+    dotted = [text for text in texts if _DOTTED.fullmatch(text)]
+    codes = [
+        text for text in dotted if _ADDRESS.fullmatch(text) or not _NUMBER[","].fullmatch(text)
+    ]
+    return bool(codes) and len(codes) >= len(texts) / 10
+
+
 def settle_decimal(frame: Frame, names: Sequence[str], conventions: Conventions) -> Conventions:
-    """Find the decimal mark from the values that can be read in only one way."""
+    """Find the decimal mark from the columns of numbers, by cells that can be read in one way."""
     if conventions.decimal is not None:
         return conventions
-    votes: dict[DecimalMark, int] = {".": 0, ",": 0}
-    doubt = None
+    votes, doubt, gaps = Counter[DecimalMark](), None, conventions.missing_values()
     # Semicolons between fields suggest a country where 1.234 is a whole number.
     doubtful = ".," if any(origin.separator == ";" for origin in frame.origins) else ","
-    names = [name for name in names if not is_typed_number(frame.columns[frame.find(name)])]
     # The first rows nearly always settle it.
-    for rows in (100, len(frame)):
-        part = frame.take(np.arange(min(rows, len(frame))))
-        for name in takewhile(lambda _: sum(votes.values()) < _VOTES, names):
-            for text in _marked(part, name):
-                point, comma = (parse_number(normalised(text), mark) for mark in ".,")
-                if (point is None) != (comma is None):
-                    votes["." if comma is None else ","] += 1
-                elif point != comma and any(mark in text for mark in doubtful):
-                    doubt = doubt or (name, part.text(name).index(text).as_py())
-        if any(votes.values()):
-            return conventions.but(decimal=max(votes, key=votes.__getitem__))
-    if doubt:
-        raise frame.refuse(
-            *doubt,
-            "could have a decimal mark or a thousands separator, and no other number tells. "
-            'Set data.decimal to "." or ",".',
-        )
-    return conventions
-
-
-def _marked(frame: Frame, name: str) -> list[str]:
-    """The first different cells with a point or a comma before a digit."""
-    cells = frame.span(name)[0]
-    # A search of the bytes is far quicker than one of the cells.
-    if len(cells) > 10_000 and is_text(cells):
-        blocks = (bytes(chunk.buffers()[2] or b"") for chunk in getattr(cells, "chunks", [cells]))
-        if not any(b"." in block or b"," in block for block in blocks):
-            return []
-    cells = frame.text(name)
-    marked = cells.filter(pc.match_substring_regex(cells, r"^[^a-zA-Z]*[.,][0-9]"))
-    return marked.unique()[:_VOTES].to_pylist()
+    for part, name in ((part, name) for part in (frame.head(_SAMPLE), frame) for name in names):
+        if votes.total() >= (_ENOUGH_VOTES if len(part) <= _SAMPLE else 1):
+            break
+        cells, unit = texts_in(part, name), (conventions.units or {}).get(normalised(name), "")
+        marked = cells.filter(pc.match_substring_regex(cells, r"^[^a-zA-Z]*[.,][0-9]"))
+        if not len(marked):
+            continue
+        texts = {*cells.drop_null()[:_SAMPLE].to_pylist(), *marked.unique()[:_SAMPLE].to_pylist()}
+        folded = {t: normalised(t).removesuffix(normalised(unit)).strip() for t in sorted(texts)}
+        read = {
+            t: [parse_number(f, mark) for mark in ".,"] for t, f in folded.items() if f not in gaps
+        }
+        are_most = 2 * sum(pair != [None, None] for pair in read.values()) > len(read)
+        for text, (point, comma) in (
+            read.items() if are_most and not are_dotted_codes([*read]) else ()
+        ):
+            if (point is None) != (comma is None):
+                votes["." if comma is None else ","] += 1
+            elif point != comma and any(mark in text for mark in doubtful):
+                doubt = doubt or (name, cells.index(text).as_py())
+    if doubt and not votes:
+        problem = "could have a decimal mark or a thousands separator, and no other number tells"
+        raise frame.refuse(*doubt, f'{problem}. Set data.decimal to "." or ",".')
+    return conventions.but(decimal=max(".,", key=votes.__getitem__)) if votes else conventions  # type: ignore[arg-type]

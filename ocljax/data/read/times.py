@@ -4,12 +4,13 @@ import contextlib
 import functools
 import re
 from collections.abc import Sequence
-from datetime import UTC, date, datetime
+from datetime import date, datetime, timedelta
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
 import pandas as pd
 import pyarrow as pa
+import pyarrow.compute as pc
 from dateutil import parser
 
 from ocljax.core.errors import InputError
@@ -20,7 +21,7 @@ from ocljax.data.read.numbers import is_text, read_numbers, scan_numbers, settle
 Time: TypeAlias = str | Sequence[str] | None
 """One column, or several from the largest unit to the smallest."""
 
-_NUMERIC_DATE = re.compile(r"([0-9]{1,2})([-/.]) ?([0-9]{1,2})\2 ?([0-9]{4}|[0-9]{2})(?![0-9])")
+_DATE = re.compile(r"(?<![\d:])(\d{4}|\d\d?)([-/. ]) ?(\d\d?)\2 ?(\d{4}|\d\d?)(?!\d)", re.ASCII)
 _QUARTER = re.compile(r"([0-9]{4})[- ]?Q([1-4])|Q([1-4])[- /]?([0-9]{4})")
 _ZONE_HOURS = {
     **{"UTC": 0, "GMT": 0, "Z": 0, "WET": 0, "WEST": 1, "BST": 1, "CET": 1, "CEST": 2, "EET": 2},
@@ -28,22 +29,34 @@ _ZONE_HOURS = {
     **{"CST": -6, "CDT": -5, "MST": -7, "MDT": -6, "PST": -8, "PDT": -7},
 }
 _SHARED_ZONE = re.compile(r"\b(CST|CDT|BST)\b")
-_DIGITS = {"%Y": (1e3, 3e3), "%Y%m": (1e5, 3e5), "%Y%m%d": (1e7, 3e7)}
+_DIGITS = {"%Y": (1e3, 3e3), "%Y%m": (1e5, 2.2e5), "%Y%m%d": (1e7, 2.2e7)}
 _DIGITS |= {"%Y%m%d%H%M%S": (1.9e13, 2.2e13)}
 _UNIX = {"s": (1e8, 1e10), "ms": (1e11, 1e13), "us": (1e14, 1e16), "ns": (1e17, 9e18)}
 _SPREADSHEET_DAYS = (20_000, 60_000)
 # Each part's NumPy unit, and its least and greatest value.
 _PARTS = {"month": ("M", 1, 12), "day": ("D", 1, 31), "hour": ("h", 0, 24)}
 _PARTS |= {"minute": ("m", 0, 59), "second": ("s", 0, 60)}
+_PART_NAME = re.compile("(year|week|quarter|month|day|hour|minute|second)s?")
 _ORDER = f"List the columns of data.time in the order year, {', '.join(_PARTS)}; or date, time."
 
 
 class Times(NamedTuple):
-    """UTC `datetime64[us]` or numbers, with what they settle and what was assumed to read them."""
+    """UTC `datetime64[us]` or numbers, and the same as their own `clock` showed them."""
 
     values: np.ndarray
-    conventions: Conventions
-    notes: tuple[str, ...] = ()
+    clock: np.ndarray
+
+    def take(self, rows: np.ndarray) -> "Times":
+        return Times(self.values[rows], self.clock[rows])
+
+
+class _Words(parser.parserinfo):
+    def convertyear(self, year: int, century_specified: bool = False) -> int:
+        return year if century_specified or year > 99 else _with_century(year)
+
+
+def _with_century(year: int) -> int:
+    return (year + 31) % 100 + 1969
 
 
 def time_columns(time: Time) -> list[str]:
@@ -52,128 +65,144 @@ def time_columns(time: Time) -> list[str]:
 
 def in_time_order(
     frame: Frame, time: Time, conventions: Conventions
-) -> tuple[Frame, np.ndarray | None, Conventions]:
+) -> tuple[Frame, Times | None, Conventions]:
     """The rows that have a time, oldest first; their times; and the conventions as now known.
 
     Rows with the same time keep the file's order, or its reverse if the file runs newest first.
     """
     if not time_columns(time):
         return frame, None, conventions
-    times, conventions, notes = read_times(frame, time, conventions)
-    frame, timeless = frame.noting(*notes), np.isnan(times)
-    if timeless.all():
+    first, notes = frame.find(time_columns(time)[0], "data.time"), list[str]()
+    conventions = _settled(frame, first, conventions, notes)
+    times = read_times(frame, time, conventions, notes)
+    if (timeless := np.isnan(times.values)).all():
         raise InputError(f"Column {time!r} of {frame.name} is empty. Check data.time.")
     if timeless.any():
-        frame = frame.noting(
+        notes.append(
             f"{timeless.sum():,} of {len(frame):,} rows have no time and are left out "
             f"(the first: {frame.place(int(timeless.argmax()))})."
         )
-    rows = np.flatnonzero(~timeless)
-    known = times[rows]
+    known = times.values[rows := np.flatnonzero(~timeless)]
     if known[0] > known[-1] and (known[1:] <= known[:-1]).all():
         rows = rows[::-1]
-    keys = times.view(np.int64) if times.dtype.kind == "M" else times
-    rows = rows[np.argsort(keys[rows], kind="stable")]
-    return frame.take(rows), times[rows], conventions
+    rows = rows[np.argsort(times.values[rows], kind="stable")]
+    return frame.noting(*dict.fromkeys(notes)).take(rows), times.take(rows), conventions
 
 
-def read_times(frame: Frame, time: Time, conventions: Conventions) -> Times:
-    """NaT or NaN where a cell is missing."""
+def read_times(
+    frame: Frame, time: Time, conventions: Conventions, notes: list[str] | None = None
+) -> Times:
+    """NaT or NaN where a cell is missing. What has to be assumed is added to `notes`."""
     first, *others = (frame.find(name, "data.time") for name in time_columns(time))
-    times, conventions, notes = _column(frame, first, conventions)
-    parts = list(_PARTS)[2:]
-    if others and times.dtype.kind != "M":
-        known = ~np.isnan(times)
-        if (dates := as_dates(times[known]) if known.any() else None) is None:
-            raise frame.refuse(
-                first, int(known.argmax()), f"is neither a year nor a date. {_ORDER}"
-            )
-        parts = list(_PARTS)[
-            sum(times[known].max() > _DIGITS[form][1] for form in ("%Y", "%Y%m")) :
-        ]
-        times, notes = np.full(len(frame), np.datetime64("NaT", "us")), dates[1]
-        times[known] = dates[0]
-    if others and (timed := times > times.astype("M8[D]")).any():
+    notes, parts = [] if notes is None else notes, list(_PARTS)[2:]
+    times = _column(frame, first, _settled(frame, first, conventions, notes), notes)
+    if others and (numbers := times.values).dtype.kind != "M":
+        known = ~np.isnan(numbers)
+        if np.all(numbers[known] < 100) and not re.fullmatch("month|day|hour", normalised(first)):
+            numbers = _with_century(numbers)  # type: ignore[arg-type, assignment]
+        if (dates := as_dates(numbers[known], notes) if known.any() else None) is None:
+            raise frame.refuse(first, known.argmax(), f"is neither a year nor a date. {_ORDER}")
+        parts = list(_PARTS)[sum(numbers[known].max() > _DIGITS[f][1] for f in ("%Y", "%Y%m")) :]
+        times = Times(*[np.full(len(frame), np.datetime64("NaT", "us"))] * 2)
+        times.values[known] = dates
+    if others and (timed := times.clock > times.clock.astype("M8[D]")).any():
         problem = "has a time of day already. Name this column alone as data.time."
-        raise frame.refuse(first, int(timed.argmax()), problem)
+        raise frame.refuse(first, timed.argmax(), problem)
     for name in others:
-        is_word = re.fullmatch("(week|quarter|month|day|hour|minute|second)s?", normalised(name))
+        is_word = _PART_NAME.fullmatch(normalised(name))
         if not parts or (is_word and is_word[1] != parts[0]):
             raise InputError(f"'{name}' is out of place in data.time. {_ORDER}")
-        times = _plus(times, frame, name, parts.pop(0), conventions)
-    return Times(times, conventions, notes)
+        steps = _steps(times.clock, frame, name, parts.pop(0), conventions)
+        times = Times(times.values + steps.values, times.clock + steps.clock)
+    return times
 
 
-def _plus(times: np.ndarray, frame: Frame, name: str, part: str, known: Conventions) -> np.ndarray:
-    """`times` with one more part of them added."""
-    if part == "hour" and not scan_numbers(frame, name, known).are_most:
-        texts, index = _folded(frame, name, known)
+def _steps(clock: np.ndarray, frame: Frame, name: str, part: str, known: Conventions) -> Times:
+    """How far one more part moves each time."""
+    (unit, least, most), are_words = _PARTS[part], not scan_numbers(frame, name, known).are_most
+    texts, index = _folded(frame, name, known) if are_words else ([], clock)
+    if are_words and part == "hour":
         # A clock may be written 14.30.00, and a spreadsheet may put a day of its own before it.
         clocks = (re.sub(r"^(\d\d?)\.(\d\d)\.", r"\1:\2:", text) for text in texts)
         texts = [text and "2000-01-01 " + re.sub(r"^\S{10}[ T]", "", text) for text in clocks]
-        return times + (_parsed(frame, name, texts, index, "a time of day") - np.datetime64("2000"))
-    numbers, (unit, least, most) = read_numbers(frame, name, known, _ORDER), _PARTS[part]
-    added = (times.astype(f"M8[{unit}]") + (numbers - least).astype(f"m8[{unit}]")).astype("M8[us]")
+        parsed = _parsed(frame, name, texts, index, None)
+        return Times(*(times - np.datetime64("2000") for times in parsed))
+    if are_words and part == "month":
+        months = [_Words().month(text.rstrip(".")) or 0 if text else np.nan for text in texts]
+        numbers = np.array(months, float)[index]
+    else:
+        numbers = read_numbers(frame, name, known, _ORDER)
+    added = (clock.astype(f"M8[{unit}]") + (numbers - least).astype(f"m8[{unit}]")).astype("M8[us]")
     wrong = (numbers < least) | (numbers > most) | (numbers % 1 > 0)
-    if part == "day":
-        wrong |= added.astype("M8[M]") > times.astype("M8[M]")
-    if wrong.any():
-        raise frame.refuse(name, int(wrong.argmax()), f"cannot be the {part}. {_ORDER}")
-    return added
+    if (wrong := wrong | (part == "day") & (added.astype("M8[M]") > clock.astype("M8[M]"))).any():
+        raise frame.refuse(name, wrong.argmax(), f"cannot be the {part}. {_ORDER}")
+    return Times(added - clock, added - clock)
 
 
-def as_dates(numbers: np.ndarray) -> tuple[np.ndarray, tuple[str, ...]] | None:
+def as_dates(numbers: np.ndarray, notes: list[str] | None = None) -> np.ndarray | None:
     """Years, digits such as 20240131, Unix times and spreadsheet days have separate ranges."""
 
     def within(bounds: tuple[float, float]) -> bool:
         return bool(bounds[0] <= numbers.min() and numbers.max() <= bounds[1])
 
-    for layout, bounds in _DIGITS.items():
-        if within(bounds) and not (numbers % 1).any():
-            index, digits = pd.factorize(numbers.astype(np.int64))
-            dates = pd.to_datetime(digits.astype(str), format=layout, errors="coerce")
-            if not dates.hasnans:
-                return dates.to_numpy()[index], ()
-    for tick, bounds in _UNIX.items():
-        if within(bounds):
-            return numbers.astype(np.int64).astype(f"datetime64[{tick}]"), ()
+    for layout in (layout for layout, bounds in _DIGITS.items() if within(bounds)):
+        if not np.isnan(dates := _from_digits(numbers, layout)).any():
+            return dates
+    for tick in (tick for tick, bounds in _UNIX.items() if within(bounds)):
+        return numbers.astype(np.int64).astype(f"M8[{tick}]").astype("M8[us]")
     if not within(_SPREADSHEET_DAYS):
         return None
-    dates = np.datetime64("1899-12-30") + np.round(numbers * 86_400).astype("timedelta64[s]")
-    return dates, (
+    dates = np.datetime64("1899-12-30", "us") + np.round(numbers * 86_400).astype("m8[s]")
+    ([] if notes is None else notes).append(
         f"data.time holds numbers that are taken for a spreadsheet's days: {numbers.min():g} is "
-        f"{dates.min().astype('M8[D]')}. If they are not, give data.period as a number of rows.",
+        f"{dates.min().astype('M8[D]')}. If they are not, give data.period as a number of rows."
     )
+    return dates
 
 
-def _column(frame: Frame, name: str, conventions: Conventions) -> Times:
-    cells = frame[name]
-    if pa.types.is_timestamp(cells.type) or pa.types.is_date(cells.type):
-        return Times(np.asarray(cells).astype("M8[us]"), conventions)
-    # Arrow reads ISO 8601, the usual case, many times as fast. A listed date may mean no date.
-    is_plain = is_text(cells) and not any(text[4:5] == "-" for text in conventions.missing or ())
-    for zone in (None, "UTC") if is_plain else ():
-        with contextlib.suppress(pa.ArrowInvalid):
-            cells[:100].cast(kind := pa.timestamp("us", zone))
-            return Times(np.asarray(cells.cast(kind)), conventions)
-    head = frame.take(np.arange(min(len(frame), 1000)))
-    marks = [conventions.decimal] if conventions.decimal else [".", ","]
-    if any(scan_numbers(head, name, conventions.but(decimal=mark)).are_most for mark in marks):
-        conventions = settle_decimal(frame, [name], conventions)
-        return Times(read_numbers(frame, name, conventions, ""), conventions)
+def _from_digits(numbers: np.ndarray, layout: str) -> np.ndarray:
+    distinct, index = np.unique(numbers, return_inverse=True)
+    digits = [f"{number:0{len(f'{date(2000, 1, 1):{layout}}')}.15g}" for number in distinct]
+    return pd.to_datetime(digits, format=layout, errors="coerce").to_numpy("M8[us]")[index]
+
+
+def _column(frame: Frame, name: str, conventions: Conventions, notes: list[str]) -> Times:
+    if times := _by_arrow(frame[name], conventions):
+        return times
+    if _holds_numbers(frame, name, conventions):
+        numbers, order = read_numbers(frame, name, conventions, ""), conventions.date_order
+        known = ~np.isnan(numbers)
+        if order and known.any() and as_dates(numbers[known]) is None:  # Such as 31012024.
+            layout = "%" + "%".join(order).replace("y", "yY"[int(np.nanmax(numbers) >= 1e6)])
+            if not np.isnan((dates := _from_digits(numbers, layout))[known]).any():
+                return Times(dates, dates)
+        return Times(numbers, numbers)
     texts, index = _folded(frame, name, conventions)
-    notes = [
+    notes += [
         f"Column '{name}' names the time zone {zone}, which is taken as UTC{_ZONE_HOURS[zone]:+}. "
         "If another zone of that name is meant, write its offset instead."
         for zone in sorted(set(_SHARED_ZONE.findall(" ".join(texts))))
     ]
-    if conventions.date_order is None:
-        order = _date_order(frame, name, texts, index, notes)
-        conventions = conventions.but(date_order=order)
-    order = conventions.date_order
-    texts = [_year_first(text, order or "dmy") for text in texts]
-    what = f"a date with data.date_order {order}" if order and "INVALID" in texts else "a date"
-    return Times(_parsed(frame, name, texts, index, what), conventions, tuple(notes))
+    return _parsed(frame, name, texts, index, conventions.date_order)
+
+
+def _by_arrow(cells: pa.Array, conventions: Conventions) -> Times | None:
+    """Typed times, and ISO 8601, which is the usual case. A listed date may mean no date."""
+    if pa.types.is_timestamp(cells.type) or pa.types.is_date(cells.type):
+        clock = pc.local_timestamp(cells) if getattr(cells.type, "tz", None) else cells
+        return Times(*(np.asarray(times).astype("M8[us]") for times in (cells, clock)))
+    is_plain = is_text(cells) and not any(text[4:5] == "-" for text in conventions.missing or ())
+    for zone in (None, "UTC") if is_plain else ():
+        with contextlib.suppress(pa.ArrowInvalid):
+            cells[:100].cast(kind := pa.timestamp("us", zone))  # Arrow is slow to fail on many.
+            clock = pc.replace_substring_regex(cells, r"(Z|[-+][0-9:]+)$", "") if zone else cells
+            return Times(np.asarray(cells.cast(kind)), np.asarray(clock.cast("timestamp[us]")))
+    return None
+
+
+def _holds_numbers(frame: Frame, name: str, conventions: Conventions) -> bool:
+    marks, head = conventions.decimal or ".,", frame.head(1000)
+    return any(scan_numbers(head, name, conventions.but(decimal=mark)).are_most for mark in marks)
 
 
 def _folded(frame: Frame, name: str, conventions: Conventions) -> tuple[list[str], np.ndarray]:
@@ -181,85 +210,85 @@ def _folded(frame: Frame, name: str, conventions: Conventions) -> tuple[list[str
     return ["" if text in missing else text.upper() for text in map(normalised, cells)], index
 
 
-def _parsed(frame: Frame, name: str, texts: list[str], index: np.ndarray, what: str) -> np.ndarray:
-    iso = pd.Series([text if text[:4].isdigit() else None for text in texts], dtype=object)
-    # Older versions of pandas lend one value's offset to the next, so the two kinds go apart.
-    zoned = iso.str.contains(r":.*[-+Z]", na=False).to_numpy(bool)
-    times = np.full(len(texts), np.datetime64("NaT", "us"))
-    for part in (zoned, ~zoned):
-        parsed = pd.to_datetime(iso[part], format="ISO8601", utc=True, errors="coerce")
-        times[part] = parsed.dt.tz_localize(None).to_numpy("datetime64[us]")
-    for position in filter(texts.__getitem__, np.flatnonzero(np.isnat(times))):
+def _parsed(
+    frame: Frame, name: str, texts: list[str], index: np.ndarray, order: DateOrder | None
+) -> Times:
+    clocks, offsets = np.full(len(texts), "NaT", "M8[us]"), np.zeros(len(texts), "m8[us]")
+    for position in filter(texts.__getitem__, range(len(texts))):
         try:
-            times[position] = _spelled_out(texts[position])
+            moment = _moment(texts[position], order)
         except (ValueError, OverflowError, KeyError):
+            what = f"a date with data.date_order {order}" if order else "a date or a time"
             problem = f"is not {what}. Write it like 2024-01-31 14:30:00, or empty the cell."
-            raise frame.refuse(name, int((index == position).argmax()), problem) from None
-    return times[index]
+            raise frame.refuse(name, (index == position).argmax(), problem) from None
+        clocks[position] = moment.replace(tzinfo=None)
+        offsets[position] = moment.utcoffset() or timedelta()
+    return Times(clocks - offsets, clocks).take(index)
+
+
+def _moment(text: str, order: DateOrder | None) -> datetime:
+    def offset(zone: str | None, seconds: int | None) -> int | None:
+        return seconds if seconds is not None or zone is None else _ZONE_HOURS[zone] * 3600
+
+    if match := _QUARTER.fullmatch(text):
+        return datetime(int(match[1] or match[4]), 3 * int(match[2] or match[3]) - 2, 1)
+    if match := _DATE.search(text):
+        if (day := _date(match[0], order or "dmy")) is None:
+            raise ValueError("no such date")
+        # pandas writes a week as its first day and its last.
+        text = f"{text[: match.start()]}{day}{re.sub('^/[-0-9]{10}$', '', text[match.end() :])}"
+    with contextlib.suppress(ValueError):
+        return datetime.fromisoformat(re.sub(r" (?=[0-9]:)", " 0", text))
+    # dateutil would read GMT+2 as POSIX does, two hours behind, which no exported file means.
+    text = re.sub(r"(?:GMT|UTC)(?=[-+][0-9])| \([A-Z ]+\)$", "", text)
+    words = _Words(yearfirst=order == "ymd")
+    if (moment := parser.parse(text, words, default=datetime(1, 1, 1), tzinfos=offset)).year == 1:
+        raise ValueError("no year")
+    return moment
 
 
 @functools.lru_cache(2**16)
 def _date(text: str, order: DateOrder) -> date | None:
-    parts = dict(zip(order, re.findall("[0-9]+", text), strict=True))
+    fields = re.findall("[0-9]+", text)
+    parts = dict(zip("ymd" if len(fields[0]) == 4 else order, fields, strict=True))
     year, month, day = (int(parts[letter]) for letter in "ymd")
-    century = 0 if len(parts["y"]) > 2 else 2000 if year < 69 else 1900
-    try:
-        return date(century + year, month, day)
-    except ValueError:
-        return None
-
-
-def _date_order(
-    frame: Frame, name: str, texts: list[str], index: np.ndarray, notes: list[str]
-) -> DateOrder | None:
-    """The one order in which dates such as 03/04/2020 all exist. None if it makes no difference."""
-    found: dict[str, int] = {}
-    for position, match in enumerate(map(_NUMERIC_DATE.match, texts)):
-        if match:
-            found.setdefault(match[0], position)
-    if not found:
-        return None
-    first, orders = next(iter(found)), list[DateOrder](["dmy", "mdy"])
-    if re.search("- ?[0-9]{2}$", first):
-        orders.append("ymd")
-    failures = {order: sum(_date(text, order) is None for text in found) for order in orders}
-    best = [order for order in orders if failures[order] == min(failures.values())]
-    if len(best) == 1 or failures[best[0]]:
-        return best[0]
-    doubts = [text for text in found if len({_date(text, order) for order in best}) > 1]
-    # Hardly anybody writes the month first between points.
-    if "." in first:
-        notes += [
-            f"Column '{name}' has dates such as {text}, which are read with the day first. If the "
-            "month is first, set data.date_order to mdy."
-            for text in doubts[:1]
-        ]
-        return best[0]
-    if doubts:
-        raise frame.refuse(
-            name,
-            int((index == found[doubts[0]]).argmax()),
-            "can be read as more than one date, and no other row tells which. "
-            f"Set data.date_order to {' or '.join(best)}.",
-        )
+    with contextlib.suppress(ValueError, KeyError):
+        return date({2: _with_century(year), 4: year}[len(parts["y"])], month, day)
     return None
 
 
-def _year_first(text: str, order: DateOrder) -> str:
-    if match := _NUMERIC_DATE.match(text):
-        return f"{day}{text[match.end() :]}" if (day := _date(match[0], order)) else "INVALID"
-    if match := _QUARTER.fullmatch(text):
-        return f"{match[1] or match[4]}-{3 * int(match[2] or match[3]) - 2:02}-01"
-    return text
+def _settled(frame: Frame, name: str, conventions: Conventions, notes: list[str]) -> Conventions:
+    """With the one order in which dates such as 03/04/2020 make sense, if it makes a difference."""
+    if _holds_numbers(frame, name, conventions):
+        return settle_decimal(frame, [name], conventions)
+    if conventions.date_order or _by_arrow(frame.head(1000)[name], conventions):
+        return conventions
+    texts, index = _folded(frame, name, conventions)
+    found = {
+        m[0]: n for n, m in reversed([*enumerate(map(_DATE.search, texts))]) if m and len(m[1]) < 4
+    }
+    written, orders = sorted(found, key=found.__getitem__), list[DateOrder](["dmy", "mdy", "ymd"])
+    read = {order: [_date(text, order) for text in written] for order in orders}
+    fewest = min(dates.count(None) for dates in read.values())
+    best = [order for order in orders if read[order].count(None) == fewest]
+    if not fewest and "ymd" in best[1:] and written and _are_days(read["ymd"], read[best[0]]):
+        best.remove("ymd")
+    doubts = [text for text in written if len({_date(text, order) for order in best}) > 1]
+    if len(best) == 1 or fewest or not doubts:
+        return conventions.but(date_order=best[0] if len(best) == 1 or fewest else None)
+    if "." in doubts[0] and "ymd" not in best:  # Hardly anybody puts the month first there.
+        notes.append(
+            f"Column '{name}' has dates such as {doubts[0]}, which are read with the day first. If "
+            "the month is first, set data.date_order to mdy."
+        )
+        return conventions.but(date_order="dmy")
+    problem = "can be read as more than one date, and no other row tells which"
+    mend = f"Set data.date_order to {' or '.join(best)}."
+    raise frame.refuse(name, (index == found[doubts[0]]).argmax(), f"{problem}. {mend}")
 
 
-def _spelled_out(text: str) -> np.datetime64:
-    def offset(zone: str | None, seconds: int | None) -> int | None:
-        return seconds if seconds is not None or zone is None else _ZONE_HOURS[zone] * 3600
-
-    # dateutil would read GMT+2 as POSIX does, two hours behind, which no exported file means.
-    text = re.sub(r"(?:GMT|UTC)(?=[-+][0-9])| \([A-Z ]+\)$", "", text)
-    moment = parser.parse(text, default=datetime(1, 1, 1), tzinfos=offset)
-    if moment.year == 1:
-        raise ValueError("no year")
-    return np.datetime64(moment.astimezone(UTC).replace(tzinfo=None) if moment.tzinfo else moment)
+def _are_days(year_first: list, other: list) -> bool:
+    """Whether a first field holds days: as years, it would scatter the rows over decades."""
+    spans = [(max(dates) - min(dates)).days for dates in (year_first, other)]
+    is_in_order = [dates in (sorted(dates), sorted(dates)[::-1]) for dates in (year_first, other)]
+    return spans[0] > max(3650, spans[1]) and is_in_order[0] <= is_in_order[1]

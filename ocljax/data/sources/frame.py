@@ -1,18 +1,24 @@
 """A data frame, an Arrow table or a Hugging Face `Dataset` as a source."""
 
+import hashlib
 from dataclasses import replace
 from typing import Any
+
+import pyarrow as pa
 
 from ocljax.core.errors import InputError
 from ocljax.data.dataset import Dataset, Request
 from ocljax.data.encode.roles import Roles
 from ocljax.data.images.survey import Decoding
-from ocljax.data.read.memory import content_of, declared_classes, declared_images, memory_frame
+from ocljax.data.read.frame import Frame
+from ocljax.data.read.memory import declared_classes, declared_images, memory_frame
 from ocljax.data.read.once import kept_files
 from ocljax.data.sources.flat_settings import flat_settings
 from ocljax.data.sources.objects import required, with_content
 from ocljax.data.sources.table import Scale, from_frame
 from ocljax.data.split.arranging import Cutting
+
+_HASHED_ROWS = 2**16
 
 
 @flat_settings
@@ -43,3 +49,19 @@ def frame(
     if len(images := declared_images(given)) == 1 and not (roles.text or roles.features):
         roles = replace(roles, image=roles.image or images[0])
     return with_content(from_frame(request, table, roles, cutting, decoding, scale), found, content)
+
+
+def content_of(frame: Frame) -> str:
+    """A digest of every cell, which does not depend on how the cells lie in memory."""
+    digest = hashlib.sha256()
+    for name, cells in frame.columns.items():
+        digest.update(f"{name!r} {cells.type}".encode())
+        if pa.types.is_primitive(cells.type):
+            values = cells.to_numpy(zero_copy_only=False)
+            if values.dtype != object:
+                digest.update(values.tobytes())
+                continue
+        step = 64 if pa.types.is_struct(cells.type) else _HASHED_ROWS
+        for start in range(0, len(cells), step):
+            digest.update(repr(cells[start : start + step].to_pylist()).encode())
+    return digest.hexdigest()[:16]

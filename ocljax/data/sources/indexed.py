@@ -1,8 +1,8 @@
 """Any data set that gives its examples by index, as a source."""
 
 import threading
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -24,7 +24,7 @@ from ocljax.data.read.conventions import Conventions
 from ocljax.data.read.frame import Frame, Origin
 from ocljax.data.read.times import in_time_order
 from ocljax.data.split.arranging import Cutting, arrange
-from ocljax.storage.cache import fingerprint_of
+from ocljax.storage.cache import fingerprint_of, store_path, stored
 from ocljax.streams.arrays import mean_and_scale
 
 _SAMPLED_IMAGES = 64
@@ -38,6 +38,7 @@ class Examples:
         input_of: An example's text, image or vector of numbers.
         y: Class numbers or targets, NaN where there is none.
         columns: Values for each example, which may give its time or its group.
+        folder: Where its files are, if nothing else decides its inputs.
     """
 
     name: str
@@ -45,6 +46,7 @@ class Examples:
     y: np.ndarray
     classes: tuple[str, ...] | None
     columns: Mapping[str, Any]
+    folder: Path | None = None
 
     @property
     def content(self) -> str:
@@ -139,10 +141,32 @@ def from_examples(
         vectors = _vectors(examples, indices, float)
         mean, scale = np.transpose([mean_and_scale(c) for c in vectors[arranged.fitting_rows].T])
         x, inputs = ((vectors - mean) / scale).astype(np.float32), "table"
-    # Decoding every image to tell one data set from another would cost as much as an epoch.
     step = max(1, len(indices) // _SAMPLED_IMAGES) if inputs == "image" else 1
     content = fingerprint_of(indices, x[np.arange(0, len(indices), step)])
-    return arranged.dataset(x, inputs, content, arranged.rows.notes)
+    dataset = arranged.dataset(x, inputs, content, arranged.rows.notes)
+    return replace(dataset, content=_every_image(examples, indices)) if step > 1 else dataset
+
+
+def _every_image(examples: Examples, indices: np.ndarray) -> str:
+    """Reading them costs as much as an epoch, so it is not done again while no file changes."""
+
+    def digests() -> Iterator[np.ndarray]:
+        for index in np.sort(indices).tolist():
+            try:
+                found = fingerprint_of(np.asarray(_picture(examples.input_of(index))))
+            except (UnreadableError, OSError):
+                found = ""  # That is reported if the image is ever needed.
+            yield np.array([found], "S16")
+
+    if examples.folder is None:
+        return fingerprint_of(*digests())
+    files = sorted(file for file in examples.folder.rglob("*") if file.is_file())
+    stats = ((file, file.stat()) for file in files)
+    stamp = "".join(f"{f} {s.st_size} {s.st_mtime_ns} {s.st_ctime_ns}" for f, s in stats)
+    key = fingerprint_of(examples.name, examples.content, np.sort(indices), stamp)
+    return fingerprint_of(
+        *np.array(stored(store_path("image-checks", key), len(indices), digests))[:, None]
+    )
 
 
 def _vectors(examples: Examples, indices: np.ndarray, dtype: type) -> np.ndarray:

@@ -87,7 +87,9 @@ def _of_images(
         task=rows.target.task,
         size=[images.pixels.height, images.pixels.width],
     )
-    return replace(dataset, encoder=encoder, wild_values=tuple(how.wild_values[:3]))
+    return replace(
+        dataset, content=found.content, encoder=encoder, wild_values=tuple(how.wild_values[:3])
+    )
 
 
 def _arrays(x: HostRows) -> tuple[np.ndarray, ...]:

@@ -89,11 +89,16 @@ def tfds(
         source = builder.as_data_source(split=split)
     except (ValueError, KeyError, AssertionError):
         raise unknown("split", split, map(str, builder.info.splits)) from None
-    return _dataset(request, source, keys, choosing, cutting)[0]
+    return _dataset(request, source, keys, choosing, cutting, prepared[-1])[0]
 
 
 def _dataset(
-    request: Request, source: Any, keys: Keys, choosing: Choosing, cutting: Cutting
+    request: Request,
+    source: Any,
+    keys: Keys,
+    choosing: Choosing,
+    cutting: Cutting,
+    folder: Path | None = None,
 ) -> tuple[Dataset, Examples]:
     info = source.dataset_info
     supervised = info.supervised_keys or (None, None)
@@ -115,7 +120,12 @@ def _dataset(
     if classes is not None:
         y = np.where(y < 0, np.nan, y)  # TFDS gives unlabelled examples the class -1.
     examples = Examples(
-        info.name, lambda index: source[index][given], y, classes and tuple(classes), columns
+        info.name,
+        lambda index: source[index][given],
+        y,
+        classes and tuple(classes),
+        columns,
+        folder,
     )
     dataset = from_examples(request, examples, choosing, cutting)
 

@@ -4,6 +4,8 @@ import contextlib
 import functools
 import sys
 from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
 from typing import Any
 from unittest import mock
 
@@ -62,7 +64,8 @@ def wilds(
             f"{path} does not hold WILDS's {name}. Download it there with "
             f"wilds.get_dataset('{name}', root_dir=..., download=True)."
         ) from None
-    return from_examples(request, _examples(dataset), choosing, cutting)
+    examples = replace(_examples(dataset), folder=Path(dataset.data_dir))
+    return from_examples(request, examples, choosing, cutting)
 
 
 def _iso_times() -> contextlib.AbstractContextManager[Any]:

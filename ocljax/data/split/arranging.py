@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import numpy as np
 from pydantic import Field
@@ -30,6 +30,7 @@ class Cutting:
     initial_periods: Size = 1
     holdout: BelowOne | None = None
     regression_set: dict[str, Any] | None = None
+    ties: Literal["simultaneous", "ordered"] = "simultaneous"
     shuffle: bool | None = None
     group: str | None = None
     groups: list[Any] | None = None
@@ -56,6 +57,7 @@ class Arranged:
     resolved: dict[str, Any]
     groups: Groups | None = None
     notes: list[str] = field(default_factory=list)
+    moments: np.ndarray | None = None
 
     @property
     def fitting_rows(self) -> np.ndarray:
@@ -78,16 +80,16 @@ class Arranged:
             notes=(*notes, *self.notes),
             input_rows=self.rows.frame.rows,
             times=self._dates(),
+            moments=self.moments,
             column=self.rows.frame.strings,
         )
 
     def _dates(self) -> np.ndarray | None:
-        times = self.rows.times
-        if times is None or times.dtype.kind == "M":
-            return times
+        clock = self.rows.times and self.rows.times.clock
+        if clock is None or clock.dtype.kind == "M":
+            return clock
         # Numbers may be a mere order, unless the user cuts them by the calendar.
-        found = as_dates(times) if isinstance(self.resolved["period"], str) else None
-        return None if found is None else found[0].astype("M8[us]")
+        return as_dates(clock) if isinstance(self.resolved["period"], str) else None
 
 
 def arrange(request: Request, rows: Labelled, cutting: Cutting) -> Arranged:
@@ -101,17 +103,26 @@ def arrange(request: Request, rows: Labelled, cutting: Cutting) -> Arranged:
         rows = rows.take(order)
     length = cutting.period or default_period(count)
     notes: list[str] = []
+    moments = None
+    if times and cutting.ties == "simultaneous" and not cutting.shuffle:
+        moments = np.append(0, times.values[1:] > times.values[:-1]).cumsum()
+        moments = moments if moments[-1] < count - 1 else None
 
     def periods() -> np.ndarray:
-        numbers = period_numbers(count, times, length, cutting.initial_periods, notes)
+        numbers = period_numbers(count, times, length, cutting.initial_periods, notes, moments)
         return without_stub(numbers, notes)
 
-    cut = _cut(request, rows, cutting, periods, count)
-    return Arranged(rows, order, cut, {"period": length}, notes=notes)
+    cut = _cut(request, rows, cutting, periods, count, moments)
+    return Arranged(rows, order, cut, {"period": length}, notes=notes, moments=moments)
 
 
 def _cut(
-    request: Request, rows: Labelled, cutting: Cutting, periods: Callable[[], np.ndarray], used: int
+    request: Request,
+    rows: Labelled,
+    cutting: Cutting,
+    periods: Callable[[], np.ndarray],
+    used: int,
+    moments: np.ndarray | None = None,
 ) -> Cut:
     wanted = cutting.regression_set or {}
     cut = cut_by_time(
@@ -122,6 +133,7 @@ def _cut(
         protected=matching_rows(rows.frame, wanted, rows.conventions)[:used],
         holdout=cutting.holdout,
         seed=cutting.seed,
+        moments=moments,
     )
     if wanted and request.by_period and not len(cut.split.regression_test):
         raise InputError(

@@ -6,12 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from ocljax.core.errors import InputError
-from ocljax.data.dataset import Request
+from ocljax.data.dataset import SCALING_ROWS, Request
 from ocljax.data.split.tasks import TaskRequest
 from ocljax.streams.split import Split, split_rows
-
-SCALING_ROWS = 256
-"""Without a warm-up, a table's scaling is fitted on this many leading rows."""
 
 PERIOD_HOLDOUT = 0.2  # By default. A stream of batches holds nothing out.
 
@@ -40,8 +37,13 @@ def cut_by_time(
     protected: np.ndarray | None,
     holdout: float | None,
     seed: int,
+    moments: np.ndarray | None = None,
 ) -> Cut:
-    """Cut into `periods()` under `pds`, and into a warm-up and a stream under `realtime`."""
+    """Cut into `periods()` under `pds`, and into a warm-up and a stream under `realtime`.
+
+    Args:
+        moments: Equal for rows of one time. The warm-up takes all or none of them.
+    """
     if isinstance(request, TaskRequest) and not is_regression:
         return _by_class(y, PERIOD_HOLDOUT if holdout is None else holdout, seed)
     rows, warmup = len(y), 0
@@ -55,6 +57,13 @@ def cut_by_time(
             raise InputError(
                 f"protocol.warmup is {warmup}, which leaves none of the {rows} rows to stream. "
                 "Make it smaller."
+            )
+        if warmup and moments is not None:
+            warmup = int(moments.searchsorted(moments[warmup - 1], "right"))
+        if warmup == rows:
+            raise InputError(
+                "The warm-up ends among the rows of the last time, which leaves none to stream. "
+                "Lower protocol.warmup, or set data.ties to ordered if they really come in turn."
             )
         period = (np.arange(rows) >= warmup).astype(int)
     holdout = PERIOD_HOLDOUT * request.by_period if holdout is None else holdout

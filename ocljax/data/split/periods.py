@@ -6,7 +6,7 @@ import numpy as np
 
 from ocljax.core.errors import InputError
 from ocljax.core.settings import Size
-from ocljax.data.read.times import as_dates
+from ocljax.data.read.times import Times, as_dates
 
 Unit: TypeAlias = Literal["hour", "day", "week", "month", "quarter", "year"]
 Period: TypeAlias = Unit | Size
@@ -24,12 +24,17 @@ def default_period(rows: int) -> int:
 
 def period_numbers(
     rows: int,
-    times: np.ndarray | None,
+    times: Times | None,
     period: Period,
     initial_periods: int,
     notes: list[str] | None = None,
+    moments: np.ndarray | None = None,
 ) -> np.ndarray:
-    """Each row's period. The first `initial_periods` are merged, and empty ones are skipped."""
+    """Each row's period. The first `initial_periods` are merged, and empty ones are skipped.
+
+    Args:
+        moments: Equal for rows of one time, which all go to the period of the first of them.
+    """
     notes = [] if notes is None else notes
     if isinstance(period, int):
         numbers = np.arange(rows) // period
@@ -39,9 +44,14 @@ def period_numbers(
             "or give a number of rows."
         )
     else:
-        numbers = np.unique(_ticks(_dates(times, period, notes), period), return_inverse=True)[1]
+        # Rows of several zones may come out of their clocks' order, and a period cannot go back.
+        numbers = np.maximum.accumulate(_ticks(times, period, notes))
+    numbers = numbers if moments is None else numbers[moments.searchsorted(moments)]
+    numbers = np.append(0, np.diff(numbers) > 0).cumsum()
     if (count := int(numbers[-1]) + 1) <= initial_periods:
         mend = "a shorter data.period" + (" or fewer data.initial_periods" if count > 1 else "")
+        if moments is not None and moments[0] == moments[-1]:
+            mend = "another data.time, or set data.ties to ordered, since all have the same time"
         raise InputError(
             f"A stream needs at least two periods, but with data.period {period} all {rows:,} "
             f"rows fall in period 0. Choose {mend}."
@@ -77,14 +87,12 @@ def without_stub(numbers: np.ndarray, notes: list[str]) -> np.ndarray:
 
 
 def _dates(times: np.ndarray, unit: Unit, notes: list[str]) -> np.ndarray:
-    found = (times, ()) if times.dtype.kind == "M" else as_dates(times)
-    if found is None:
+    if (dates := times if times.dtype.kind == "M" else as_dates(times, notes)) is None:
         raise InputError(
             f"data.period is '{unit}', but data.time holds the numbers {times.min():g} to "
             f"{times.max():g}, which are not dates. Give data.period as a number of rows."
         )
-    dates, units = found[0], list(_NUMPY_UNITS)
-    notes += found[1]
+    units = list(_NUMPY_UNITS)
     for coarser, tick in {"year": "Y", "quarter": "3M", "month": "M", "day": "D"}.items():
         is_finer = units.index(unit) < units.index(coarser)
         if is_finer and (dates.astype(f"M8[{tick}]") == dates).all():
@@ -96,7 +104,10 @@ def _dates(times: np.ndarray, unit: Unit, notes: list[str]) -> np.ndarray:
     return dates
 
 
-def _ticks(dates: np.ndarray, unit: Unit) -> np.ndarray:
-    ticks = dates.astype(f"datetime64[{_NUMPY_UNITS[unit]}]").astype(np.int64)
+def _ticks(times: Times, unit: Unit, notes: list[str]) -> np.ndarray:
+    starts = _dates(times.clock, unit, notes).astype(f"datetime64[{_NUMPY_UNITS[unit]}]")
+    if unit == "hour" and times.clock.dtype.kind == "M":  # A clock that is put back repeats one.
+        starts = starts - (times.clock - times.values)
+    ticks = starts.astype(np.int64)
     # Weeks begin on Monday, and day 0 was a Thursday.
     return (ticks + 3) // 7 if unit == "week" else ticks // 3 if unit == "quarter" else ticks

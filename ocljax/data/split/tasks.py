@@ -91,6 +91,7 @@ def _by_task(dataset: Dataset, count: int, listed: Any, seed: int) -> Dataset:
         split=split,
         warmup=0,
         times=None,
+        moments=None,
         resolved=resolved,
         notes=(*dataset.notes, *notes),
     )

@@ -19,6 +19,7 @@ from ocljax.core.randomness import fold
 from ocljax.core.rows import Array, Index, PyTree, Scalar, ceil_div, namespace
 from ocljax.core.settings import Share, Size, checked
 from ocljax.core.stream import Stream
+from ocljax.core.trees import narrowed
 from ocljax.protocols.feedback import Feedback, reveal, share_of
 from ocljax.protocols.learning import HEALTHY, Learning, Schedule, Trainer
 from ocljax.protocols.loop import NO_LIMIT, stop_after
@@ -213,6 +214,7 @@ class PDS(Protocol):
     ) -> tuple[Learning, Guesses | None]:
         begin, train = self.trainer.method.begin, learner.start(learning.train.weights)
         extra = begin(learner, train, learning.extra) if begin else learning.extra
+        extra = narrowed(extra, learning.extra)
         guesses = self._labelling.begin(learner, stream, train.weights) if self._labelling else None
         counts = jax.tree.map(jnp.zeros_like, learning.class_counts)
         return learning._replace(train=train, extra=extra, class_counts=counts), guesses

@@ -23,7 +23,7 @@ from ocljax.core.pools import Pools, Span, ids_at, pool_for, with_inputs
 from ocljax.core.randomness import fold
 from ocljax.core.rows import PADDING, Array, Batch, Index, PyTree, ceil_div, lookup
 from ocljax.core.stream import Stream
-from ocljax.core.trees import all_finite
+from ocljax.core.trees import all_finite, narrowed
 from ocljax.protocols.learning import (
     Learning,
     Trainer,
@@ -180,7 +180,7 @@ class Jobs:
                 )
                 if not self._memory_is_known:
                     memory = self._remember(before.updates, carry[0], memory, job)
-            return stop, carry[0], memory, carry[1]
+            return narrowed(stop, number), carry[0], memory, carry[1]
 
         carry = jnp.zeros_like(count), learning, memory, predictions
         return jax.lax.while_loop(lambda carry: carry[0] < count, run_stretch, carry)[1:]
@@ -375,7 +375,9 @@ class Jobs:
         learner, at = self._learner(learning.updates, step.batch), step.batch / self._batches
         if (begin := self.trainer.method.begin) and step.begins is not None:
             train, extra = learning.train, learning.extra
-            extra = jax.lax.cond(step.begins, lambda: begin(learner, train, extra), lambda: extra)
+            extra = jax.lax.cond(
+                step.begins, lambda: narrowed(begin(learner, train, extra), extra), lambda: extra
+            )
             learning = learning._replace(extra=extra)
         return self.trainer.update_with_outputs(learner, learning, batches, step.key, at)
 
@@ -408,7 +410,7 @@ class Jobs:
             outcome = trainer.gather(stream.store, (self.state.feedback.revealed(labelled),), rows)
             learner = self._learner(learning.updates, labelled)
             extra = observe(learner, learning.train, learning.extra, outcome)
-            learning = learning._replace(extra=extra)
+            learning = learning._replace(extra=narrowed(extra, learning.extra))
         return learning, predicted
 
     def _trained_rows(self, job: Job, did_train: jax.Array) -> Batch:
@@ -428,6 +430,7 @@ class Jobs:
         draws = self._gather(memory, self.rule.draws, pools, job.memory_positions)
         offer = self._offer(before, learning, memory, job, with_inputs(store, rows), draws)
         rule_state, slots = self.rule.place(memory.rule_state, offer)
+        rule_state = narrowed(rule_state, memory.rule_state)
         slots = final_slots(offer, slots)
         if payload := self.trainer.method.payload:
             values = payload(offer.learner, learning.train, learning.extra, offer.batch)

@@ -8,7 +8,7 @@ import numpy as np
 from ocljax.core.metrics import METRICS, Metric
 from ocljax.core.rows import ceil_div
 from ocljax.core.stream import Stream
-from ocljax.protocols.feedback import Feedback
+from ocljax.protocols.feedback import Feedback, arrivals
 from ocljax.protocols.metrics import Scored, matrix_metrics, window_scores
 from ocljax.protocols.realtime.timetable import Timetable
 from ocljax.protocols.recorder import Blind, Log, Recorder, Report, Scoring, Summary, beside
@@ -185,9 +185,10 @@ class RealtimeRecorder(Recorder):
             predicted = np.repeat(guesses, min(self.batch_size, len(self.ids)), 0)[: len(self.ids)]
             return window_scores(self._windows(predicted), metric)[1]
 
+        labelled, offsets = arrivals(feedback, self.stream, self.batch_size)
         baselines, guesses = self.best_blind(
-            np.concatenate([warmup, feedback.history]),
-            len(warmup) + feedback.revealed_offsets[arrived],
+            np.concatenate([warmup, labelled]),
+            len(warmup) + offsets[arrived],
             lambda guesses, metric: float(curve(guesses, metric)[-1]),
         )
         return baselines, curve(guesses, self.metric)

@@ -1,0 +1,90 @@
+"""What a column of text holds: quantities, with a unit or without, or codes that look like them."""
+
+import re
+from collections.abc import Sequence
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from ocljax.data.read.conventions import Conventions
+from ocljax.data.read.frame import Frame, normalised
+from ocljax.data.read.labels import Labels, number_of, read_labels
+from ocljax.data.read.numbers import are_dotted_codes, parse_number, texts_in
+
+_SAMPLE = 200
+_FEWEST_MEASURES, _MOST_UNITS, _NEARLY_ALL = 5, 3, 0.95
+_MEASURE = r"^\s*[-+−]?[0-9][0-9.,]*[\s\pZ]*(?P<unit>[^0-9\s\pZ.,:+-][^0-9]{0,11}[23]?)$"
+_MAY_BE_CODE = r"^\s*(0[0-9]+|[0-9]+(\.[0-9]+){2,})\s*$"
+_PART_OF_A_TIME = re.compile(
+    r"(^|[\W_])(year|yr|month|mnth|mon|mm|week|day|dd|hour|hr|hh|minute|min|second|sec|time)s?($|[\W_])"
+)
+
+
+def holds_codes(frame: Frame, name: str) -> bool:
+    """Whether its cells are padded with zeros to one width, or are addresses or versions."""
+    cells = texts_in(frame, name)
+    if not pc.any(pc.match_substring_regex(cells, _MAY_BE_CODE)).as_py():
+        return False
+    texts = pc.utf8_trim_whitespace(cells.drop_null()).unique().to_pylist()
+    digits = [text for text in texts if text.isdigit()]
+    padded = [len(text) for text in digits if text[0] == "0" and len(text) > 1]
+    if padded and 2 * len(digits) > len(texts) and max(padded) >= np.median([*map(len, digits)]):
+        return not _PART_OF_A_TIME.search(normalised(re.sub("(?<=[a-z])(?=[A-Z])", " ", name)))
+    return are_dotted_codes(texts)
+
+
+def merged_labels(frame: Frame, name: str, conventions: Conventions, *, are_codes: bool) -> Labels:
+    """With one label for each number. Among codes, leading zeros still tell two apart."""
+    labels = read_labels(frame, name, conventions)
+    # The shortest spelling of each number comes last, and stays.
+    keys = sorted(labels.keys, key=lambda key: (-len(key), key))
+    numbers = (None if are_codes and re.match("0[0-9]", key) else number_of(key) for key in keys)
+    kept = {
+        key if number is None else number: key for key, number in zip(keys, numbers, strict=True)
+    }
+    is_merged = len(kept) < len(keys) and not conventions.exact_labels
+    return read_labels(frame, name, conventions, kept.values()) if is_merged else labels
+
+
+def settle_units(frame: Frame, names: Sequence[str], conventions: Conventions) -> Conventions:
+    """With the unit of each column in which nearly every cell is a number of that one unit."""
+    found = {}
+    for name in names:
+        cells = texts_in(frame, name).drop_null()
+        if any(_units(cells[:_SAMPLE], conventions)):
+            units = _units(cells, conventions)
+            unit = max(units, key=units.__getitem__)
+            is_one = unit and units[unit] >= _NEARLY_ALL * sum(units.values())
+            if is_one and len(cells.unique()) >= _FEWEST_MEASURES:
+                found[normalised(name)] = unit
+    return conventions.but(units=found or None)
+
+
+def _units(cells: pa.Array, conventions: Conventions) -> dict[str, int]:
+    """How many cells have each unit. The empty one counts those that are no measure at all."""
+    parts = pc.extract_regex(cells, _MEASURE)
+    if parts.null_count == len(cells):
+        return {}
+    units = pc.utf8_lower(pc.utf8_trim_whitespace(parts.drop_null().field("unit"))).value_counts()
+    counts = dict(zip(*(part.to_pylist() for part in units.flatten()), strict=True))
+    others, gaps = cells.filter(parts.is_null()).value_counts(), conventions.missing_values()
+    pairs = zip(*(part.to_pylist() for part in others.flatten()), strict=True)
+    words = sum(count for text, count in pairs if normalised(text) not in gaps)
+    # A sign of currency or of percent is part of a number already.
+    return {"": words} | {u: n for u, n in counts.items() if parse_number(f"1{u}", ".") is None}
+
+
+def unit_notes(frame: Frame, name: str, conventions: Conventions, if_meant: str) -> list[str]:
+    """A note if a column of categories holds numbers of a few units, such as 19 kg and 42 lb."""
+    cells = texts_in(frame.head(10 * _SAMPLE), name)
+    units = _units(distinct := cells.drop_null().unique(), conventions)
+    units.pop("", None)
+    if len(units) > _MOST_UNITS or sum(units.values()) < max(_FEWEST_MEASURES, len(distinct) / 2):
+        return []
+    problem = (
+        "looks like a number with a unit, but the column has several, and is taken as categories. "
+        f"To read it as numbers, give every cell the same unit; otherwise {if_meant}."
+    )
+    row = pc.match_substring_regex(cells, _MEASURE).index(True).as_py()
+    return [str(frame.refuse(name, row, problem))]

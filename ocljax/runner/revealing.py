@@ -1,0 +1,124 @@
+"""A run's own view of its data, which follows from the labels that it is shown, and from when."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from ocljax.config.schema import Config
+from ocljax.config.tabular import is_tabular
+from ocljax.config.traced import traced_config
+from ocljax.core.randomness import seed_of
+from ocljax.data.encode.label_history import Arrivals, Beside, label_history
+from ocljax.protocols.feedback import Feedback, arrivals
+from ocljax.runner.data import RunData
+from ocljax.storage.cache import fingerprint_of
+
+
+class Views:
+    """Runs that are shown the same get the same `RunData`, and so can share a program."""
+
+    def __init__(self) -> None:
+        self._views: dict[tuple[Any, ...], RunData] = {}
+
+    def of(self, config: Config, data: RunData) -> RunData:
+        protocol = config.protocol
+        timing = (protocol.name, config.batch_size, protocol.get("label_delay"))
+        shown = (*timing, protocol["alpha"], config.seed if protocol["alpha"] < 1 else None)
+        if not protocol.entry.by_period and data.dataset.moments is not None:
+            data = self._view(_with_ties_waiting, config, data, timing)
+        if data.may_have_wild_targets:
+            data = self._view(_with_bounded_targets, config, data, shown)
+        if _reads_history(config, data):
+            data = self._view(_with_history, config, data, shown)
+        return data
+
+    def _view(
+        self, make: Callable[[Config, RunData], RunData], config: Config, data: RunData, key: Any
+    ) -> RunData:
+        if (make, data, key) not in self._views:
+            made = make(config, data)
+            same = self._views.setdefault((data, data.identity), data)
+            same = self._views.setdefault((same, made.identity), made)
+            self._views[make, data, key] = same
+        return self._views[make, data, key]
+
+
+def _with_ties_waiting(config: Config, data: RunData) -> RunData:
+    """A label waits until every row of its time has been predicted."""
+    stream, size, delay = data.host, config.batch_size, config.protocol["label_delay"]
+    assert data.dataset.moments is not None
+    moments = data.dataset.moments[ids := stream.train.rows(1, stream.train.count)]
+    last = moments.searchsorted(moments, "right") - 1
+    waits = last // size - np.arange(len(ids)) // size - (0 if config.delay_column else delay)
+    delays = np.zeros(len(data.dataset.y)) if data.delays is None else data.delays.copy()
+    delays[ids] = np.maximum(delays[ids], waits)
+    return data.but(delays=delays) if delays.any() else data
+
+
+def _with_bounded_targets(config: Config, data: RunData) -> RunData:
+    """Only labels that have been revealed have a say in what is wild."""
+    from ocljax.data.encode.wild import bounded_targets  # It imports Arrow.
+
+    y, first, feedback = data.dataset.y, data.dataset.split.initial, _feedback(config, data)
+    revealed = feedback.ids[: feedback.hidden_offsets[0]]
+    revealed = revealed[~np.isin(revealed, first)]
+    others = np.setdiff1d(np.arange(len(y)), np.append(first, revealed))
+    bounded = bounded_targets(y, first, np.append(revealed, others))
+    # A label that is never trained on stays as it is, unless the oracle may use it.
+    bounded[others] = bounded[others] if config.is_oracle else y[others]
+    return data if np.array_equal(bounded, y, equal_nan=True) else data.but(taught=bounded)
+
+
+def _reads_history(config: Config, data: RunData) -> bool:
+    # Between tasks the last label gives the task away, and a test set has no last label.
+    if not is_tabular(config.model) or config.protocol.entry.by_period or data.dataset.split.tasks:
+        return False
+    from ocljax.data.encode.basis import TabularRows  # It imports pandas.
+
+    return config.model["history"] and isinstance(data.dataset.x, TabularRows)
+
+
+def _with_history(config: Config, data: RunData) -> RunData:
+    dataset, stream = data.dataset, data.host
+    rows: Any = dataset.x
+    known = _arrivals(config, data)
+    history = label_history(rows, stream.store.y, stream.task.classes, known, dataset.fitting_rows)
+    fingerprint = fingerprint_of(dataset.fingerprint, history)
+    dataset = dataclasses.replace(dataset, x=Beside(rows, history), fingerprint=fingerprint)
+    return data.but(dataset=dataset)
+
+
+def _feedback(config: Config, data: RunData) -> Feedback:
+    """The protocol's own record of what it reveals, and when."""
+    protocol = traced_config(config, data.dataset.classes).build(data.host.task)
+    return protocol.prepare(seed_of(config.seed), data.padded)["feedback"]
+
+
+def _arrivals(config: Config, data: RunData) -> Arrivals:
+    stream, size = data.host, config.batch_size
+    delay = 0 if config.delay_column else config.protocol["label_delay"]
+    arriving, offsets = arrivals(_feedback(config, data), stream, size)
+    warmup, later = stream.train.rows(0), stream.train.rows(1, stream.train.count)
+    rows = np.concatenate([warmup, later])
+
+    def batches_before(rows: np.ndarray) -> np.ndarray:
+        return np.maximum(np.arange(len(rows)) // size - delay, 0)
+
+    # The warm-up's labels are all there when the stream begins. Its own rows get them as late as
+    # the stream's would, so that the initial model learns what they will be worth.
+    known = stream.store.known[warmup]
+    early = np.append(0, known.cumsum())[batches_before(warmup) * size]
+    counts = np.append(early, known.sum() + offsets[batches_before(later)])
+    # A held-out row gets the label history of the next training row. One that is trained on from
+    # the start must hear nothing of the stream.
+    places = np.minimum(rows.searchsorted(np.arange(len(data.dataset.y))), len(rows) - 1)
+    protected = stream.regression.rows(0)
+    places[protected] = np.minimum(places[protected], len(warmup))
+    places[rows] = np.arange(len(rows))
+    labelled, counts = np.concatenate([warmup[known], arriving]), counts[places]
+    if (moments := data.dataset.moments) is not None:
+        # Rows of the warm-up, and held-out ones, must not hear of their own time either.
+        counts = np.minimum(counts, np.maximum.accumulate(moments[labelled]).searchsorted(moments))
+    return Arrivals(labelled, counts, places, size * (delay + 0.5))
