@@ -23,6 +23,7 @@ GRID = {
 
 def config_for(stream: str, protocol: str) -> dict:
     config = STREAMS[stream].config() | {"optimizer": "adamw", "grid": GRID}
+    config["data"]["ties"] = "ordered"
     if protocol == "pds":
         return config | {"method": "ER-FIFO-2"}
     return config | {"protocol": "realtime", "method": "er", "batch_size": 10}
@@ -54,7 +55,13 @@ def compare_on_text() -> list[dict]:
     """DistilBERT's adapters, on every 40th tweet of docs/findings.md."""
     tweets = pd.read_csv(Path(os.environ["OCLJAX_TEST_DATA"]) / "crisis_tweets.csv")[::40]
     config = {
-        "data": {"source": tweets, "target": "kind", "text": "text", "time": "time"},
+        "data": {
+            "source": tweets,
+            "target": "kind",
+            "text": "text",
+            "time": "time",
+            "ties": "ordered",
+        },
         "model": {"name": "distilbert", "lora": 8, "max_tokens": 24},
         "protocol": "realtime",
         "method": "nbo",

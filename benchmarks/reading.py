@@ -1,4 +1,4 @@
-"""Reading a CSV file to encode it, and to inspect it, beside `pandas.read_csv`, which only reads it.
+"""Reading a CSV file to encode it or to inspect it, beside `pandas.read_csv`, which only reads.
 
 python -m benchmarks.reading            # CPU time, on a long table and on a wide one
 python -m benchmarks.reading --memory   # peak memory, on ten million rows
@@ -67,7 +67,12 @@ def cpu_seconds(work: Callable[[Path], object], path: Path) -> float:
 
 
 def compare(folder: Path) -> None:
-    works = {"pandas": pd.read_csv, "encode": encode, "inspect": look_at, "+ target": look_at_stream}
+    works = {
+        "pandas": pd.read_csv,
+        "encode": encode,
+        "inspect": look_at,
+        "+ target": look_at_stream,
+    }
     print(f"{'rows':>10} {'columns':>8}", *(f"{name:>14}" for name in works))
     for rows, columns in [(600_000, 11), (2000, 2000)]:
         path = write_table(folder / "table.csv", rows, columns)

@@ -40,13 +40,13 @@ def stream(name: str, folder: Path) -> dict:
         categories = ["hr", "weekday", "weathersit"]
         numbers = ["workingday", "holiday", "temp", "atemp", "hum", "windspeed"]
         data = {"path": folder / "bike_2011_2012.csv", "target": "cnt", "task": "regression"}
-        data |= {"time": "dteday", "period": "month", "initial_periods": 2}
+        data |= {"time": "dteday", "ties": "ordered", "period": "month", "initial_periods": 2}
         data |= {"features": categories + numbers, "categorical": categories}
         data |= {"regression_set": {"hr": [7, 8, 17, 18], "workingday": [1]}}
         return shared | {"data": data}
     if name == "tweets":
         data = {"path": folder / "crisis_tweets.csv", "target": "kind", "text": "text"}
-        data |= {"time": "time", "period": 1000, "initial_periods": 3}
+        data |= {"time": "time", "ties": "ordered", "period": 1000, "initial_periods": 3}
         data |= {"regression_set": {"event": ["2012_Italy_earthquakes"]}}
         model = {"name": "distilbert", "freeze": True, "max_tokens": 64}
         return shared | {"data": data, "model": model, "initial": shared["initial"] | {"epochs": 5}}

@@ -1,4 +1,4 @@
-"""river's models, which predict each batch of the stream and then learn from it."""
+"""river's models, which predict each batch and then learn the labels that have come."""
 
 import time
 from typing import Any
@@ -67,10 +67,13 @@ def learn(
     y = rows[stream.target].astype(float if stream.is_regression else bool).tolist()
     for row in range(warmup):
         model.learn_one(cells[row], y[row])
+    # As in ocljax, a label comes once every row of its time has been predicted.
+    times = pd.factorize(rows[stream.time])[0] if stream.time else np.arange(len(y))
+    known = np.append(times.searchsorted(times), len(y))
     predicted, began = [], time.perf_counter()
     for start in range(warmup, len(y), BATCH):
-        batch = slice(start, start + BATCH)
-        predicted += [model.predict_one(row) or 0 for row in cells[batch]]
-        for row, label in zip(cells[batch], y[batch], strict=True):
-            model.learn_one(row, label)
+        stop = min(start + BATCH, len(y))
+        predicted += [model.predict_one(row) or 0 for row in cells[start:stop]]
+        for row in range(known[start], known[stop]):
+            model.learn_one(cells[row], y[row])
     return stream.score(predicted, y[warmup:]), time.perf_counter() - began

@@ -76,6 +76,7 @@ def predict(
 ) -> None:
     """Write the live model's prediction for each row of a file, as CSV."""
     from ocljax.config.overrides import parse_overrides
+    from ocljax.data.encode.target import Target
     from ocljax.results.tables import to_csv
     from ocljax.storage.files import write_whole
 
@@ -83,6 +84,12 @@ def predict(
         raise InputError(f"--out is {out}, which is a folder or the input. Name another file.")
     with stdout_kept_clean():
         table = _open(state).predict(file, parse_overrides(overrides or []))
+    # A file of predictions spells the classes as the user's own file does.
+    classes = tuple(name.removeprefix("probability_") for name in table.loc[:, "prediction":])[1:]
+    labels = Target(name="prediction", classes=classes).values
+    spelled = dict(zip(labels, classes, strict=True))
+    if spelled:
+        table["prediction"] = [spelled.get(label, label) for label in table["prediction"]]
     # As text, a float32 keeps its shortest spelling.
     text = to_csv(table.astype(str).where(table.notna(), "").to_dict("records"))
     if out:

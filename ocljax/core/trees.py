@@ -71,5 +71,5 @@ def narrowed(new: PyTree, old: PyTree) -> PyTree:
         is_wider = now.dtype in (jnp.int64, jnp.float64) and was.dtype.kind == now.dtype.kind
         return now.astype(was.dtype) if is_wider else now
 
-    is_alike = jax.tree.structure(new) == jax.tree.structure(old)
+    is_alike = len({jax.tree.structure(new), jax.tree.structure(old)}) == 1
     return jax.tree.map(cast, new, old) if jax.config.values["jax_enable_x64"] and is_alike else new

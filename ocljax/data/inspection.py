@@ -8,13 +8,13 @@ import numpy as np
 from ocljax.core.errors import InputError
 from ocljax.core.mixed_rows import without_columns
 from ocljax.data.dataset import Dataset
-from ocljax.data.encode.column_kinds import holds_codes, settle_units
+from ocljax.data.encode.column_kinds import holds_codes, settle_decimal, settle_units
 from ocljax.data.encode.encoder import Encoder
 from ocljax.data.encode.features import Features
 from ocljax.data.read.conventions import Conventions
 from ocljax.data.read.frame import Frame, normalised, shown
 from ocljax.data.read.labels import read_labels
-from ocljax.data.read.numbers import scan_numbers, settle_decimal
+from ocljax.data.read.numbers import scan_numbers
 from ocljax.data.read.times import read_times, time_columns
 
 _WORDS_IN_TEXT, _SAMPLE, _MOST_LABELS = 4, 1000, 20_000

@@ -1,5 +1,6 @@
 """Sizes beyond which a file is surely a mistake, and is refused before it fills the memory."""
 
+import re
 from pathlib import Path
 
 from ocljax.core.errors import InputError
@@ -13,6 +14,8 @@ Cells that are stored as runs, by dictionary or sparsely grow more than compress
 ROW_BYTES = 2**24
 SHEET_CELLS = 4_000_000
 """That a sheet may span, unless its XML has more bytes than that."""
+BATCH_ROWS = 2**17
+"""That a batch may have, unless the data has more."""
 CLASSES = 50_000
 CATEGORIES = 100_000
 """Distinct values of a categorical feature, in the rows that it is fitted on."""
@@ -23,6 +26,8 @@ IMAGE_SIDE = 2048
 """Of an image as the model receives it."""
 
 _BYTES_A_CELL, _BYTES_A_ROW = 8, 64
+_FILLED_CELL = re.compile(rb'<(?:\w+:)?c [^>]*?\br="([A-Z]+)([0-9]+)"[^>/]*>')
+_ODS_TAG = re.compile(rb"<table:table(-row|-cell|)(?![-\w])([^>]*)")
 
 
 def check_columns(path: Path, columns: int) -> None:
@@ -44,3 +49,25 @@ def check_growth(path: Path, stored: int, size: int, ratio: int = UNPACKED_RATIO
 
 def check_cells(path: Path, stored: int, rows: int, cells: int) -> None:
     check_growth(path, stored, _BYTES_A_ROW * rows + _BYTES_A_CELL * cells, DECODED_RATIO)
+
+
+def check_sheet(path: Path, xml: bytes) -> None:
+    """A sheet takes memory for every cell up to its last row and column with a value."""
+    rows, width, stray = 0, 0, "any stray cell"
+    if cells := _FILLED_CELL.findall(xml):
+        lowest = max(cells, key=lambda cell: int(cell[1]))
+        letters = max({letters for letters, _ in cells}, key=lambda letters: int(letters, 36))
+        rows, width = int(lowest[1]), sum((c - 64) * 26**n for n, c in enumerate(letters[::-1]))
+        stray += f", such as {b''.join(lowest).decode()}"
+    # OpenDocument has runs of equal rows and cells.
+    row = column = 0
+    for kind, attributes in _ODS_TAG.findall(xml):
+        count = int((re.findall(rb'-repeated="([0-9]+)"', attributes) or [1])[0])
+        row, column = {b"-row": (row + count, 0), b"-cell": (row, column + count)}.get(kind, (0, 0))
+        if b"value-type" in attributes:
+            rows, width = max(rows, row), max(width, column)
+    if rows * width > max(SHEET_CELLS, len(xml)):
+        raise InputError(
+            f"A sheet of {path} spans {rows:,} rows and {width:,} columns, and the limit for a "
+            f"file of its size is {max(SHEET_CELLS, len(xml)):,} cells. Delete {stray}."
+        )

@@ -30,7 +30,7 @@ from ocljax.streams.split import Split
 
 BACKBONE = "model/backbone.safetensors"
 
-_BLOCK_NUMBERS = 2**19
+_BLOCK_NUMBERS, _MOST_ROWS = 2**19, 4096
 
 
 @dataclass(frozen=True)
@@ -130,6 +130,7 @@ def _chunks(rows: int, size: int) -> Iterator[np.ndarray]:
 
 def _in_batches(function: PyTree, x: HostRows, size: int) -> Iterator[np.ndarray]:
     """Every batch is padded to one size, so that one program serves files of any length."""
+    size = min(size, _MOST_ROWS)
     # A table's batches are small, so several are encoded and started before any is waited for.
     together = max(_BLOCK_NUMBERS // (size * math.prod(x.shape[1:])), 1)
     for ids in _chunks(x.shape[0], size * together):

@@ -12,7 +12,7 @@ from ocljax.core.model import Adapted
 from ocljax.runner.plan import Plan
 from ocljax.storage.cache import fingerprint_of
 
-_ADDED_TO_DATA = ("ties", "numeric", "positive")
+_ADDED, _ADDED_TO_DATA = ("python", "revision", "jax"), ("ties", "numeric", "positive")
 _log = logging.getLogger("ocljax")
 
 
@@ -20,7 +20,7 @@ def earlier_ids(plan: Plan) -> tuple[str, str]:
     """Its id in version 0.1, by content and by names. Empty if its result was wrong there."""
     if _was_corrected(plan):
         return "", ""
-    named = {key: part for key, part in plan.by_names.items() if key != "also"}
+    named = {key: part for key, part in plan.by_names.items() if key not in _ADDED}
     data = {key: value for key, value in named["data"].items() if key not in _ADDED_TO_DATA}
     named["data"] = data | {"content": plan.data.identity}
     whole = named | ({"code": [plan.traced_content]} if plan.traced_content else {})

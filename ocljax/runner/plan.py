@@ -20,6 +20,7 @@ from ocljax.config.schema import SWEEP_KEYS, Config, validate
 from ocljax.config.tabular import TRY_TABULAR, completed
 from ocljax.config.traced import TracedConfig, initial_config, traced_config
 from ocljax.core.errors import InputError
+from ocljax.data import limits
 from ocljax.protocols.protocol import Protocol
 from ocljax.protocols.recorder import Scoring
 from ocljax.runner.data import DataCache, RunData
@@ -81,11 +82,9 @@ class Plan:
             "metric": str(config.metric),
             "code": [code for part in parts for code in part.user_code()],
             **self._objective,
-            "also": {
-                "python": self.python_content,
-                "revision": self._revision,
-                "jax": numeric_settings(),
-            },
+            "python": self.python_content,
+            "revision": self._revision,
+            "jax": numeric_settings(),
         }
 
     @property
@@ -220,6 +219,7 @@ class Planner:
             _check_method_suits(config)
             self._accepted.add(pair)
         data = data or self._data.get(config)
+        _check_batch_sizes(config, len(data.dataset.y))
         key = (data, config.data.text, config.protocol.text, config.metric, config.slices)
         if key not in self._sections:
             self._sections[key] = _resolved_sections(config, data)
@@ -262,6 +262,17 @@ def _check_method_suits(config: Config) -> None:
             f"{config.method.name} cannot run under {config.protocol.name}: {reason}. Set "
             f"protocol.name={other}, or choose another method from `ocljax list`."
         )
+
+
+def _check_batch_sizes(config: Config, rows: int) -> None:
+    """Padding takes memory as rows do."""
+    sizes = {"batch_size": config.batch_size, "initial.batch_size": config.initial.batch_size}
+    for name, size in sizes.items():
+        if size > max(rows, limits.BATCH_ROWS):
+            raise InputError(
+                f"{name} is {size:,}, and the data has {rows:,} rows. Lower it to that, or to "
+                f"{limits.BATCH_ROWS:,} at most."
+            )
 
 
 def _resolved_sections(config: Config, data: RunData) -> tuple[dict[str, Any], tuple[str, ...]]:

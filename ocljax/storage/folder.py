@@ -93,10 +93,7 @@ class Folder:
             renamed = _stored_ids(runs, known, recorded, is_same)
             # A sweep may grow or shrink, as long as it is recognisably the same one.
             if owner["kind"] != self.kind or {*ids, *renamed.values()}.isdisjoint(known):
-                changed = varying(
-                    [dotted(owner.get("first", first)), dotted(first)], or_absent=True
-                )
-                why = f"it differs in {', '.join(changed[:6])}" if changed else "it has other runs"
+                why = _difference(owner.get("first", first), first)
                 raise InputError(
                     f"{self.path} holds another {owner['kind']} ({why}). Choose another --out, or "
                     "delete that folder."
@@ -125,6 +122,13 @@ class Folder:
                 f"{self.kind}'s results. Choose another --out, or delete that folder."
             )
         return {"kind": kind, "runs": sorted(stored)}
+
+
+def _difference(stored: Mapping[str, Any], asked: Mapping[str, Any]) -> str:
+    if "jax" not in stored:
+        return "it is from version 0.1, with other runs or results that CHANGELOG.md corrects"
+    changed = varying([dotted(stored), dotted(asked)], or_absent=True)
+    return f"it differs in {', '.join(changed[:6])}" if changed else "it has other runs"
 
 
 def _stored_ids(

@@ -160,7 +160,9 @@ def test_footnotes_are_left_out(tmp_path, clean, form, footer, first):
     if form == "csv":
         write_csv(tmp_path / "t.csv", rows[1:], rows[0])
     else:
-        pd.DataFrame(dict(enumerate(row)) for row in rows).to_excel(tmp_path / "t.xlsx", header=False, index=False)
+        pd.DataFrame(dict(enumerate(row)) for row in rows).to_excel(
+            tmp_path / "t.xlsx", header=False, index=False
+        )
     data = read(tmp_path / f"t.{form}")
     assert data.fingerprint == clean.fingerprint
     assert "footnotes" in data.notes[0]

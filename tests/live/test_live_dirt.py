@@ -1,5 +1,6 @@
 """Dirty values, ids and spellings in the files that a live model is given."""
 
+import io
 import json
 import shutil
 from pathlib import Path
@@ -8,6 +9,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from live_data import batch, config, copy_of_first_version, written
+from tiny import cli
 
 from ocljax import InputError
 from ocljax.live.live_model import LiveModel
@@ -110,3 +112,18 @@ def test_predictions_have_the_labels_own_type(tmp_path, kind):
     predicted = model.predict(later)["prediction"]
     assert (predicted == later["kind"]).mean() > 0.9
     assert predicted.dtype == (bool if kind is bool else int)
+
+
+def test_a_file_of_predictions_spells_the_classes_as_the_data_does(tmp_path):
+    rows = batch(0).assign(kind=lambda f: np.where(f["size"] > 105, "TRUE", "FALSE"))
+    model = started(tmp_path, rows)
+    _, out, _ = cli("predict", "--state", model.path, tmp_path / "first.csv")
+    predicted = pd.read_csv(io.StringIO(out), dtype=str)["prediction"]
+    assert (predicted == rows["kind"]).mean() > 0.9
+
+
+def test_a_batch_size_far_beyond_the_data_takes_no_memory(tmp_path):
+    model, huge = copy_of_first_version(tmp_path / "model"), {"batch_size": 10**9}
+    pd.testing.assert_frame_equal(model.predict(batch(1), huge), model.predict(batch(1)), atol=1e-5)
+    with pytest.raises(InputError, match="batch_size is 1,000,000,000, and the data has 400 rows"):
+        model.update(batch(1), huge)

@@ -1,18 +1,21 @@
-"""What a column of text holds: quantities, with a unit or without, or codes that look like them."""
+"""What the columns of text hold: codes, or quantities with their decimal mark and their unit."""
 
 import re
+from collections import Counter
 from collections.abc import Sequence
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ocljax.data.read.conventions import Conventions
+from ocljax.data.read.conventions import Conventions, DecimalMark
 from ocljax.data.read.frame import Frame, normalised
 from ocljax.data.read.labels import Labels, number_of, read_labels
-from ocljax.data.read.numbers import are_dotted_codes, parse_number, texts_in
+from ocljax.data.read.numbers import parse_number, texts_in
 
-_SAMPLE = 200
+_SAMPLE, _ENOUGH_VOTES = 200, 1000
+_DOTTED = re.compile(r"[0-9]+(\.[0-9]+){2,}")
+_ADDRESS = re.compile(r"\.".join([r"(25[0-5]|(2[0-4]|1[0-9]|[1-9]?)[0-9])"] * 4))
 _FEWEST_MEASURES, _MOST_UNITS, _NEARLY_ALL = 5, 3, 0.95
 _MEASURE = r"^\s*[-+−]?[0-9][0-9.,]*[\s\pZ]*(?P<unit>[^0-9\s\pZ.,:+-][^0-9]{0,11}[23]?)$"
 _MAY_BE_CODE = r"^\s*(0[0-9]+|[0-9]+(\.[0-9]+){2,})\s*$"
@@ -31,7 +34,14 @@ def holds_codes(frame: Frame, name: str) -> bool:
     padded = [len(text) for text in digits if text[0] == "0" and len(text) > 1]
     if padded and 2 * len(digits) > len(texts) and max(padded) >= np.median([*map(len, digits)]):
         return not _PART_OF_A_TIME.search(normalised(re.sub("(?<=[a-z])(?=[A-Z])", " ", name)))
-    return are_dotted_codes(texts)
+    return _are_dotted_codes(texts)
+
+
+def _are_dotted_codes(texts: Sequence[str]) -> bool:
+    """Whether these different cells are addresses or versions, many of which look like numbers."""
+    dotted = [text for text in texts if _DOTTED.fullmatch(text)]
+    codes = [text for text in dotted if _ADDRESS.fullmatch(text) or parse_number(text, ",") is None]
+    return bool(codes) and len(codes) >= len(texts) / 10
 
 
 def merged_labels(frame: Frame, name: str, conventions: Conventions, *, are_codes: bool) -> Labels:
@@ -47,12 +57,50 @@ def merged_labels(frame: Frame, name: str, conventions: Conventions, *, are_code
     return read_labels(frame, name, conventions, kept.values()) if is_merged else labels
 
 
+def settle_decimal(frame: Frame, names: Sequence[str], conventions: Conventions) -> Conventions:
+    """Find the decimal mark from the cells that can be read in only one way."""
+    if conventions.decimal is not None:
+        return conventions
+    votes, doubt = Counter[DecimalMark](), None
+    # Semicolons between fields suggest a country where 1.234 is a whole number.
+    doubtful = ".," if any(origin.separator == ";" for origin in frame.origins) else ","
+    # The first rows nearly always settle it.
+    for part, enough in ((frame.head(_SAMPLE), _ENOUGH_VOTES), (frame, 1)):
+        for name in names:
+            if votes.total() >= enough:
+                break
+            for text, (point, comma) in _read_both_ways(part, name, conventions).items():
+                if (point is None) != (comma is None):
+                    votes["." if comma is None else ","] += 1
+                elif point != comma and any(mark in text for mark in doubtful):
+                    doubt = doubt or (name, texts_in(part, name).index(text).as_py())
+    if doubt and not votes:
+        problem = "could have a decimal mark or a thousands separator, and no other number tells"
+        raise frame.refuse(*doubt, f'{problem}. Set data.decimal to "." or ",".')
+    return conventions.but(decimal="," if votes[","] > votes["."] else "." if votes else None)
+
+
+def _read_both_ways(frame: Frame, name: str, conventions: Conventions) -> dict[str, list]:
+    """Some cells' values with a point and with a comma. A column that is no number has no say."""
+    cells, gaps = texts_in(frame, name).drop_null(), conventions.missing_values()
+    marked = cells.filter(pc.match_substring_regex(cells, r"^[^a-zA-Z]*[.,][0-9]"))
+    if not len(marked):
+        return {}
+    unit = normalised((conventions.units or {}).get(normalised(name), ""))
+    texts = dict.fromkeys([*cells[:_SAMPLE].to_pylist(), *marked.unique()[:_SAMPLE].to_pylist()])
+    bare = {text: normalised(text).removesuffix(unit).strip() for text in texts}
+    read = {t: [parse_number(b, mark) for mark in ".,"] for t, b in bare.items() if b not in gaps}
+    are_most = 2 * sum(pair != [None, None] for pair in read.values()) > len(read)
+    return read if are_most and not _are_dotted_codes([bare[text] for text in read]) else {}
+
+
 def settle_units(frame: Frame, names: Sequence[str], conventions: Conventions) -> Conventions:
     """With the unit of each column in which nearly every cell is a number of that one unit."""
     found = {}
     for name in names:
         cells = texts_in(frame, name).drop_null()
-        if any(_units(cells[:_SAMPLE], conventions)):
+        ends_in_a_word = pc.any(pc.match_substring_regex(cells[:_SAMPLE], "[^0-9]$|[^0-9.,-][23]$"))
+        if ends_in_a_word.as_py() and any(_units(cells[:_SAMPLE], conventions)):
             units = _units(cells, conventions)
             unit = max(units, key=units.__getitem__)
             is_one = unit and units[unit] >= _NEARLY_ALL * sum(units.values())

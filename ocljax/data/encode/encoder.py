@@ -12,16 +12,17 @@ from ocljax.core.host_rows import HostRows
 from ocljax.core.mixed_rows import MixedRows
 from ocljax.data.dataset import Tokenizer
 from ocljax.data.encode.basis import Basis, basis_for, dates_of
+from ocljax.data.encode.column_kinds import settle_decimal
 from ocljax.data.encode.features import Category, Encoding, Features, Number
 from ocljax.data.encode.images import Images
+from ocljax.data.encode.ordering import in_time_order
 from ocljax.data.encode.target import Target
 from ocljax.data.encode.text import Text
 from ocljax.data.images.folders import folder_frame
 from ocljax.data.read.conventions import Added, Conventions, Record
 from ocljax.data.read.frame import Frame
-from ocljax.data.read.numbers import settle_decimal
 from ocljax.data.read.reading import is_table_file, read_frame
-from ocljax.data.read.times import in_time_order, time_columns
+from ocljax.data.read.times import time_columns
 
 _DENSE_BYTES = 2**30
 

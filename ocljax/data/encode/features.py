@@ -83,7 +83,7 @@ class Number(Record):
     ) -> tuple[np.ndarray, np.ndarray, "Number"]:
         """Each row's one slot that may not be zero, its value there, and the grown column."""
         values = read_numbers(frame, self.name, conventions, _OTHERWISE)
-        coded = np.isin(values, self.codes or ())
+        coded = np.isin(values, self.codes) if self.codes else np.zeros(len(values), bool)
         if self.is_unsigned:
             coded[values < 0] |= wild.are_nines(values[values < 0])
         missing = np.isnan(values) | coded

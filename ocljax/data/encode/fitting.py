@@ -8,18 +8,19 @@ import numpy as np
 from ocljax.core.errors import InputError
 from ocljax.data.dataset import Tabular
 from ocljax.data.encode import wild
-from ocljax.data.encode.column_kinds import settle_units
+from ocljax.data.encode.column_kinds import settle_decimal, settle_units
 from ocljax.data.encode.encoder import Encoder
 from ocljax.data.encode.features import Encoding, Features, fit_features
 from ocljax.data.encode.images import Images, fit_images
+from ocljax.data.encode.ordering import in_time_order
 from ocljax.data.encode.roles import Roles
 from ocljax.data.encode.suspects import feature_notes, guess_notes, note_wild_targets, target_notes
 from ocljax.data.encode.target import Target, fit_target
 from ocljax.data.encode.text import Text
 from ocljax.data.read.conventions import Conventions
 from ocljax.data.read.frame import Frame, normalised
-from ocljax.data.read.numbers import scan_numbers, settle_decimal
-from ocljax.data.read.times import Times, in_time_order
+from ocljax.data.read.numbers import scan_numbers
+from ocljax.data.read.times import Times
 
 
 @dataclass(frozen=True)

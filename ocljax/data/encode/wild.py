@@ -14,12 +14,13 @@ _SHORTEST_LEAP, _LEAP_OF_NINES = 6, 2
 _LASTING, _WITHIN = 5, 100
 _FEWEST_OTHERS = 10
 _NINES = np.add.outer(10.0 ** np.arange(2, 16) - 1, [0, 0.25, 0.9, 0.99, 0.999, 0.9999]).round(4)
-_NINES = np.append(_NINES, _NINES[:5].astype(np.float32))
+_NINES = np.union1d(_NINES, _NINES[:5].astype(np.float32))
 
 
 def are_nines(values: np.ndarray) -> np.ndarray:
     """Such as -999 or 9999.99, which is how "no value" is written."""
-    return np.isin(np.abs(values), _NINES)
+    sizes = np.abs(values)
+    return _NINES[_NINES.searchsorted(sizes).clip(max=len(_NINES) - 1)] == sizes
 
 
 def leap(reach: np.ndarray | float) -> np.ndarray:
@@ -141,9 +142,9 @@ def unfit(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
     A code is all nines, or repeats.
     """
-    is_far = np.isin(values, outliers(values))
-    if not is_far.any():
-        return is_far, values[:0]
+    if not len(found := outliers(values)):
+        return np.zeros(len(values), bool), found
+    is_far = np.isin(values, found)
     far, counts = np.unique(values[is_far], return_counts=True)
     rest = values[~is_far & ~np.isnan(values)]
     mean, scale = mean_and_scale(rest)

@@ -63,7 +63,7 @@ def _rows(content: bytes, separator: str, skips_spaces: bool) -> Iterator[Row]:
 
 def _body(content: bytes, path: Path, separator: str, first: int, width: int) -> Body:
     """The rows from line `first` on, of which most have `width` fields."""
-    content = b"".join(content.split(b"\n", first - 1)[first - 1 :])
+    content = content[sum(map(len, islice(io.BytesIO(content), first - 1))) :]
     content, quote = _quoting(content, path, separator, first)
     uneven: dict[int, list[str]] = {}
 

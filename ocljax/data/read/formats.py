@@ -43,7 +43,7 @@ _UNPACKERS: dict[str | None, Callable[[Any], Any]] = {
     "zstd": lambda file: pa.CompressedInputStream(file, "zstd"),
 }
 _BINARY = {"Parquet": typed.read_parquet, "Feather": typed.read_feather, "npz": typed.read_npz}
-_JSON = re.compile(rb'\s*(\{|\[\s*\{|(#|//|```).*\n\s*\{")')
+_JSON = re.compile(rb'\s*(\{|\[\s*\{|(#|//|```).*\n[\s[]*\{\s*")')
 _ARFF = re.compile(rb"(\s*%.*\n)*+\s*(?i:@relation)\s")
 _LIBSVM = re.compile(rb"(\s*(#.*|[-+.0-9]+ *)\n)*+[-+.,e0-9]+([ \t]+\w+:[-+.eE0-9]+)+\s*(#|\n|$)")
 _NO_TABLE = re.compile(rb"(?s)\s*<[?!h]|.{0,512}(?:[\x01-\x06]|\0{8})")
@@ -148,5 +148,6 @@ def _as_utf8(content: bytes, path: Path, given: str | None, notes: list[str]) ->
             f"{path.name} is not UTF-8, and is read as Windows-1252. "
             "If its letters come out wrong, set data.encoding."
         )
-    text = text.removeprefix(codecs.BOM_UTF8).replace(b"\r\n", b"\n").replace(b"\r", b"\n")
+    text = text.removeprefix(codecs.BOM_UTF8)
+    text = text.replace(b"\r\n", b"\n").replace(b"\r", b"\n") if b"\r" in text else text
     return text, str(encoding).replace("_", "-").replace("cp125", "windows-125")

@@ -80,6 +80,8 @@ class Frame:
 
     def find(self, name: str, setting: str | None = None) -> str:
         """The file's own spelling of a column's name."""
+        if name in self.columns:
+            return name
         if name not in self:
             prefix = f"{setting}: " if setting else ""
             raise InputError(f"{prefix}{self.name}: {unknown('column', name, self.columns)}")

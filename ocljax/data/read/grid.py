@@ -19,7 +19,7 @@ Row: TypeAlias = tuple[int, list[Any]]
 """A line number, and its cells."""
 
 SAMPLE_ROWS = 200
-_FOOTER_ROWS = 20
+_FOOTER_ROWS, _FOOTER_COLUMNS = 20, 100
 _TOTALS = {"total", "totals", "total:", "grand total", "sum"}
 _FIGURES = re.compile(r"[-+]?\.?[0-9][-+0-9.,:/ etz]*")
 _DIGIT = re.compile("[0-9]")
@@ -207,7 +207,8 @@ def _without_footer(frame: Frame, conventions: Conventions) -> Frame:
     """Footnotes have words where the table has figures, or a remark under its short labels."""
     count, gaps = min(_FOOTER_ROWS, len(frame) // 2), conventions.missing_values()
     ends = frame.take(np.r_[:count, len(frame) - count : len(frame)])
-    columns = [list(_folded(ends.text(name).to_pylist())) for name in frame.columns]
+    names = list(frame.columns)[:_FOOTER_COLUMNS]
+    columns = [list(_folded(ends.text(name).to_pylist())) for name in names]
     tops = [[cell for cell in column[:count] if cell not in gaps] for column in columns]
     are_figures = [bool(top) and all(map(_FIGURES.fullmatch, top)) for top in tops]
     end = len(frame)

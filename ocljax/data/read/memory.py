@@ -1,4 +1,4 @@
-"""A table that is in memory, as a frame: from pandas, Polars, Arrow or Hugging Face."""
+"""A table that is in memory, as a frame: from pandas, Polars or Arrow."""
 
 import contextlib
 from pathlib import Path
@@ -7,18 +7,17 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from ocljax.core.errors import InputError
-from ocljax.data.given import library_of
 from ocljax.data.read.frame import Frame, Origin, column_of
 from ocljax.data.read.typed import from_arrow
 
 
 def memory_frame(given: Any, name: Path = Path("the frame")) -> Frame:
-    """The same frame as the table's Parquet file would give, but with a `ClassLabel`'s names."""
+    """The same frame as the table's Parquet file would give."""
     try:
-        table = _as_arrow(given)
+        given = _of_pandas(given) if isinstance(given, pd.DataFrame) else given
+        table = given.to_arrow() if hasattr(given, "get_columns") else pa.table(given)
     except (pa.ArrowException, TypeError):
         raise InputError(
             f"data.source is a {type(given).__name__}, which is not a table of named columns. "
@@ -26,39 +25,7 @@ def memory_frame(given: Any, name: Path = Path("the frame")) -> Frame:
         ) from None
     if not len(table):
         raise InputError("The frame in data.source has no rows.")
-    declared = declared_classes(given)
-    for column, classes in declared.items():
-        # Hugging Face gives an unlabelled row the class -1.
-        numbers = pc.if_else(pc.less(table[column], 0), None, table[column])
-        place = table.column_names.index(column)
-        table = table.set_column(place, column, pa.array(classes).take(numbers))
-    return from_arrow(table, Origin(name, "a frame", nominal=tuple(declared)))
-
-
-def declared_classes(given: Any) -> dict[str, list[str]]:
-    return {name: list(kind.names) for name, kind in _features(given, "ClassLabel").items()}
-
-
-def declared_images(given: Any) -> list[str]:
-    return list(_features(given, "Image"))
-
-
-def _features(given: Any, kind: str) -> dict[str, Any]:
-    features = given.features if library_of(given) == "datasets" else {}
-    return {name: feature for name, feature in features.items() if type(feature).__name__ == kind}
-
-
-def _as_arrow(given: Any) -> pa.Table:
-    if isinstance(given, pd.DataFrame):
-        return _of_pandas(given)
-    if library_of(given) != "datasets":
-        return given.to_arrow() if hasattr(given, "get_columns") else pa.table(given)
-    if given.format["type"] == "custom":
-        raise InputError(
-            "The Dataset in data.source has a transform, which ocljax would not apply. "
-            "Use its map method in place of with_transform."
-        )
-    return given.with_format("arrow")[:]
+    return from_arrow(table, Origin(name, "a frame"))
 
 
 def _of_pandas(frame: pd.DataFrame) -> pa.Table:

@@ -2,8 +2,6 @@
 
 import contextlib
 import re
-from collections import Counter
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,12 +9,11 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ocljax.data.read.conventions import Conventions, DecimalMark
+from ocljax.data.read.conventions import Conventions
 from ocljax.data.read.frame import MIXED, Frame, normalised
 
 _WORDS = {"true": 1.0, "false": 0.0, "inf": np.inf, "infinity": np.inf}
 _CURRENCIES = "$€£¥₹"
-_SAMPLE, _ENOUGH_VOTES = 200, 1000
 
 
 def _pattern(mark: str, thousands: str) -> str:
@@ -29,8 +26,6 @@ _THOUSANDS = {".": ", '’", ",": ". '’"}
 _NUMBER = {mark: re.compile(_pattern(mark, others)) for mark, others in _THOUSANDS.items()}
 _PLAIN = {mark: rf"^-?[0-9]+([{mark}][0-9]+)?([eE][-+]?[0-9]+)?$" for mark in _THOUSANDS}
 _DURATION = re.compile(r"-?[0-9]+ days?,? \+?[0-9]+:[0-9:.]+|-?p[0-9]+dt[0-9hms.]+")
-_DOTTED = re.compile(r"[0-9]+(\.[0-9]+){2,}")
-_ADDRESS = re.compile(r"\.".join([r"(25[0-5]|(2[0-4]|1[0-9]|[1-9]?)[0-9])"] * 4))
 
 
 @dataclass(frozen=True)
@@ -105,7 +100,8 @@ def scan_numbers(frame: Frame, name: str, conventions: Conventions) -> Numbers:
         values = np.where(cells.field("number").is_valid(), cells.field("number"), values)
     else:
         values, foreign = _parsed(frame, name, cells, conventions)
-    return Numbers(np.where(np.isin(values, codes), np.nan, values), foreign)
+    values = np.where(np.isin(values, codes), np.nan, values) if len(codes) else values
+    return Numbers(values, foreign)
 
 
 def _parsed(
@@ -114,7 +110,8 @@ def _parsed(
     mark, foreign = conventions.decimal or ".", np.zeros(len(cells), bool)
     if mark == "." and is_text(cells):
         with contextlib.suppress(pa.ArrowInvalid):
-            cells[:_SAMPLE].cast(pa.float64())  # Arrow is slow to fail on many cells.
+            if len(cells) > 10_000:
+                cells[:100].cast(pa.float64())  # Arrow is slow to fail on many cells.
             return np.asarray(cells.cast(pa.float64())), foreign
     cells = frame.text(name, cells)
     if unit := (conventions.units or {}).get(normalised(name)):
@@ -145,46 +142,3 @@ def read_numbers(frame: Frame, name: str, conventions: Conventions, otherwise: s
         problem = "is infinite or too large to compute with. Correct or empty the cell."
         raise frame.refuse(name, int(huge.argmax()), problem)
     return numbers.values
-
-
-def are_dotted_codes(texts: Sequence[str]) -> bool:
-    """Whether these different cells are addresses or versions, many of which look like numbers."""
-    dotted = [text for text in texts if _DOTTED.fullmatch(text)]
-    codes = [
-        text for text in dotted if _ADDRESS.fullmatch(text) or not _NUMBER[","].fullmatch(text)
-    ]
-    return bool(codes) and len(codes) >= len(texts) / 10
-
-
-def settle_decimal(frame: Frame, names: Sequence[str], conventions: Conventions) -> Conventions:
-    """Find the decimal mark from the columns of numbers, by cells that can be read in one way."""
-    if conventions.decimal is not None:
-        return conventions
-    votes, doubt, gaps = Counter[DecimalMark](), None, conventions.missing_values()
-    # Semicolons between fields suggest a country where 1.234 is a whole number.
-    doubtful = ".," if any(origin.separator == ";" for origin in frame.origins) else ","
-    # The first rows nearly always settle it.
-    for part, name in ((part, name) for part in (frame.head(_SAMPLE), frame) for name in names):
-        if votes.total() >= (_ENOUGH_VOTES if len(part) <= _SAMPLE else 1):
-            break
-        cells, unit = texts_in(part, name), (conventions.units or {}).get(normalised(name), "")
-        marked = cells.filter(pc.match_substring_regex(cells, r"^[^a-zA-Z]*[.,][0-9]"))
-        if not len(marked):
-            continue
-        texts = {*cells.drop_null()[:_SAMPLE].to_pylist(), *marked.unique()[:_SAMPLE].to_pylist()}
-        folded = {t: normalised(t).removesuffix(normalised(unit)).strip() for t in sorted(texts)}
-        read = {
-            t: [parse_number(f, mark) for mark in ".,"] for t, f in folded.items() if f not in gaps
-        }
-        are_most = 2 * sum(pair != [None, None] for pair in read.values()) > len(read)
-        for text, (point, comma) in (
-            read.items() if are_most and not are_dotted_codes([*read]) else ()
-        ):
-            if (point is None) != (comma is None):
-                votes["." if comma is None else ","] += 1
-            elif point != comma and any(mark in text for mark in doubtful):
-                doubt = doubt or (name, cells.index(text).as_py())
-    if doubt and not votes:
-        problem = "could have a decimal mark or a thousands separator, and no other number tells"
-        raise frame.refuse(*doubt, f'{problem}. Set data.decimal to "." or ",".')
-    return conventions.but(decimal=max(".,", key=votes.__getitem__)) if votes else conventions  # type: ignore[arg-type]

@@ -1,4 +1,4 @@
-"""Cells as times, and rows in time order. A time is a date, or a number that gives an order."""
+"""Cells as times. A time is a date, or a number that gives an order."""
 
 import contextlib
 import functools
@@ -16,7 +16,7 @@ from dateutil import parser
 from ocljax.core.errors import InputError
 from ocljax.data.read.conventions import Conventions, DateOrder
 from ocljax.data.read.frame import Frame, normalised
-from ocljax.data.read.numbers import is_text, read_numbers, scan_numbers, settle_decimal
+from ocljax.data.read.numbers import is_text, read_numbers, scan_numbers, texts_in
 
 Time: TypeAlias = str | Sequence[str] | None
 """One column, or several from the largest unit to the smallest."""
@@ -63,39 +63,13 @@ def time_columns(time: Time) -> list[str]:
     return [time] if isinstance(time, str) else list(time or ())
 
 
-def in_time_order(
-    frame: Frame, time: Time, conventions: Conventions
-) -> tuple[Frame, Times | None, Conventions]:
-    """The rows that have a time, oldest first; their times; and the conventions as now known.
-
-    Rows with the same time keep the file's order, or its reverse if the file runs newest first.
-    """
-    if not time_columns(time):
-        return frame, None, conventions
-    first, notes = frame.find(time_columns(time)[0], "data.time"), list[str]()
-    conventions = _settled(frame, first, conventions, notes)
-    times = read_times(frame, time, conventions, notes)
-    if (timeless := np.isnan(times.values)).all():
-        raise InputError(f"Column {time!r} of {frame.name} is empty. Check data.time.")
-    if timeless.any():
-        notes.append(
-            f"{timeless.sum():,} of {len(frame):,} rows have no time and are left out "
-            f"(the first: {frame.place(int(timeless.argmax()))})."
-        )
-    known = times.values[rows := np.flatnonzero(~timeless)]
-    if known[0] > known[-1] and (known[1:] <= known[:-1]).all():
-        rows = rows[::-1]
-    rows = rows[np.argsort(times.values[rows], kind="stable")]
-    return frame.noting(*dict.fromkeys(notes)).take(rows), times.take(rows), conventions
-
-
 def read_times(
     frame: Frame, time: Time, conventions: Conventions, notes: list[str] | None = None
 ) -> Times:
     """NaT or NaN where a cell is missing. What has to be assumed is added to `notes`."""
     first, *others = (frame.find(name, "data.time") for name in time_columns(time))
     notes, parts = [] if notes is None else notes, list(_PARTS)[2:]
-    times = _column(frame, first, _settled(frame, first, conventions, notes), notes)
+    times = _column(frame, first, conventions, notes)
     if others and (numbers := times.values).dtype.kind != "M":
         known = ~np.isnan(numbers)
         if np.all(numbers[known] < 100) and not re.fullmatch("month|day|hour", normalised(first)):
@@ -169,7 +143,7 @@ def _from_digits(numbers: np.ndarray, layout: str) -> np.ndarray:
 def _column(frame: Frame, name: str, conventions: Conventions, notes: list[str]) -> Times:
     if times := _by_arrow(frame[name], conventions):
         return times
-    if _holds_numbers(frame, name, conventions):
+    if scan_numbers(frame.head(1000), name, conventions).are_most:
         numbers, order = read_numbers(frame, name, conventions, ""), conventions.date_order
         known = ~np.isnan(numbers)
         if order and known.any() and as_dates(numbers[known]) is None:  # Such as 31012024.
@@ -178,6 +152,7 @@ def _column(frame: Frame, name: str, conventions: Conventions, notes: list[str])
                 return Times(dates, dates)
         return Times(numbers, numbers)
     texts, index = _folded(frame, name, conventions)
+    conventions = with_date_order(frame, name, conventions, notes)
     notes += [
         f"Column '{name}' names the time zone {zone}, which is taken as UTC{_ZONE_HOURS[zone]:+}. "
         "If another zone of that name is meant, write its offset instead."
@@ -198,11 +173,6 @@ def _by_arrow(cells: pa.Array, conventions: Conventions) -> Times | None:
             clock = pc.replace_substring_regex(cells, r"(Z|[-+][0-9:]+)$", "") if zone else cells
             return Times(np.asarray(cells.cast(kind)), np.asarray(clock.cast("timestamp[us]")))
     return None
-
-
-def _holds_numbers(frame: Frame, name: str, conventions: Conventions) -> bool:
-    marks, head = conventions.decimal or ".,", frame.head(1000)
-    return any(scan_numbers(head, name, conventions.but(decimal=mark)).are_most for mark in marks)
 
 
 def _folded(frame: Frame, name: str, conventions: Conventions) -> tuple[list[str], np.ndarray]:
@@ -257,11 +227,15 @@ def _date(text: str, order: DateOrder) -> date | None:
     return None
 
 
-def _settled(frame: Frame, name: str, conventions: Conventions, notes: list[str]) -> Conventions:
+def with_date_order(
+    frame: Frame, name: str, conventions: Conventions, notes: list[str]
+) -> Conventions:
     """With the one order in which dates such as 03/04/2020 make sense, if it makes a difference."""
-    if _holds_numbers(frame, name, conventions):
-        return settle_decimal(frame, [name], conventions)
-    if conventions.date_order or _by_arrow(frame.head(1000)[name], conventions):
+    # Most columns have no such date, which Arrow finds far sooner.
+    unsure = pc.match_substring_regex(
+        texts_in(frame, name), r"(^|[^0-9:-])[0-9]{1,2}[-/. ] ?[0-9]{1,2}[-/. ]"
+    )
+    if conventions.date_order or not pc.any(unsure).as_py():
         return conventions
     texts, index = _folded(frame, name, conventions)
     found = {

@@ -111,12 +111,16 @@ def read_npz(content: bytes, path: Path) -> Frame:
 
 def read_json(content: bytes, path: Path) -> Frame:
     """An object for each row, in an array or one a line. Arrow's reader refuses mixed types."""
-    rows, lines = _json(content), None
-    if isinstance(rows, dict):  # A web service puts its array inside an object.
-        rows = next((part for part in rows.values() if str(part).startswith("[{")), [rows])
-    elif rows is None:
+    try:
+        rows, lines = json.loads(content), None
+    except json.JSONDecodeError as error:
+        if content.lstrip().startswith(b"["):
+            raise InputError(f"{path.name}, line {error.lineno}: {error.msg} in JSON.") from None
         found = {n: _json(text) for n, text in enumerate(content.split(b"\n"), 1) if text.strip()}
         rows, lines = list(found.values()), list(found)
+    if isinstance(rows, dict):  # A web service puts its array inside an object.
+        is_row = not all(isinstance(part, dict | list) for part in rows.values())
+        rows = next((x for x in rows.values() if str(x).startswith("[{")), [is_row and rows])
     origin = Origin(path, "JSON", "line" if lines else "row")
     for number in (number for number, row in enumerate(rows) if not isinstance(row, dict)):
         raise InputError(

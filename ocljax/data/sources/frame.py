@@ -5,13 +5,15 @@ from dataclasses import replace
 from typing import Any
 
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from ocljax.core.errors import InputError
 from ocljax.data.dataset import Dataset, Request
 from ocljax.data.encode.roles import Roles
+from ocljax.data.given import library_of
 from ocljax.data.images.survey import Decoding
 from ocljax.data.read.frame import Frame
-from ocljax.data.read.memory import declared_classes, declared_images, memory_frame
+from ocljax.data.read.memory import memory_frame
 from ocljax.data.read.once import kept_files
 from ocljax.data.sources.flat_settings import flat_settings
 from ocljax.data.sources.objects import required, with_content
@@ -40,15 +42,38 @@ def frame(
     kept, key = kept_files.get(), f"frame {id(required(given, 'frame'))}"
     kept = {} if kept is None else kept
     if key not in kept:
-        kept[key] = (read := memory_frame(given)), content_of(read)
+        kept[key] = (read := memory_frame(_plain(given))), content_of(read)
     table, found = kept[key]
     table = roles.completed(table)
-    classes = declared_classes(given).get(table.find(roles.target, "data.target"))
-    if classes and roles.classes is None and roles.task != "regression":
-        roles = replace(roles, classes=[*classes])
-    if len(images := declared_images(given)) == 1 and not (roles.text or roles.features):
+    declared = _features(given, "ClassLabel").get(table.find(roles.target, "data.target"))
+    if declared and roles.classes is None and roles.task != "regression":
+        roles = replace(roles, classes=[*declared.names])
+    if len(images := list(_features(given, "Image"))) == 1 and not (roles.text or roles.features):
         roles = replace(roles, image=roles.image or images[0])
     return with_content(from_frame(request, table, roles, cutting, decoding, scale), found, content)
+
+
+def _features(given: Any, kind: str) -> dict[str, Any]:
+    features = given.features if library_of(given) == "datasets" else {}
+    return {name: feature for name, feature in features.items() if type(feature).__name__ == kind}
+
+
+def _plain(given: Any) -> Any:
+    """A Hugging Face `Dataset` as an Arrow table, in which a `ClassLabel` is a category."""
+    if library_of(given) != "datasets":
+        return given
+    if given.format["type"] == "custom":
+        raise InputError(
+            "The Dataset in data.source has a transform, which ocljax would not apply. "
+            "Use its map method in place of with_transform."
+        )
+    table = given.with_format("arrow")[:]
+    for name, feature in _features(given, "ClassLabel").items():
+        # An unlabelled row has the class -1.
+        numbers = pc.if_else(pc.less(table[name], 0), None, table[name]).combine_chunks()
+        labels = pa.DictionaryArray.from_arrays(numbers, list(feature.names))
+        table = table.set_column(table.column_names.index(name), name, labels)
+    return table
 
 
 def content_of(frame: Frame) -> str:

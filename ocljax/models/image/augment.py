@@ -103,7 +103,8 @@ def operate(image: jax.Array, number: jax.Array, magnitude: jax.Array) -> jax.Ar
     ]
     # A switch takes its last branch for any number past it, so all the warps share one.
     warp = partial(geometry.warp, matrix=jnp.stack(warps)[number - len(recolourings)])
-    pixels = jax.lax.switch(number, [*recolourings, warp], image.astype(jnp.float32))
+    branches = [lambda x, f=f: f(x).astype(x.dtype) for f in (*recolourings, warp)]
+    pixels = jax.lax.switch(number, branches, image.astype(jnp.float32))
     return jnp.clip(jnp.round(pixels), 0, 255).astype(jnp.uint8)
 
 
