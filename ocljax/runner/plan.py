@@ -270,8 +270,8 @@ def _check_batch_sizes(config: Config, rows: int) -> None:
     for name, size in sizes.items():
         if size > max(rows, limits.BATCH_ROWS):
             raise InputError(
-                f"{name} is {size:,}, and the data has {rows:,} rows. Lower it to that, or to "
-                f"{limits.BATCH_ROWS:,} at most."
+                f"{name} is {size:,}, and the data has {rows:,} rows. Lower {name} to that, or "
+                f"to {limits.BATCH_ROWS:,} at most."
             )
 
 

@@ -63,8 +63,11 @@ def _rows(content: bytes, separator: str, skips_spaces: bool) -> Iterator[Row]:
 
 def _body(content: bytes, path: Path, separator: str, first: int, width: int) -> Body:
     """The rows from line `first` on, of which most have `width` fields."""
-    content = content[sum(map(len, islice(io.BytesIO(content), first - 1))) :]
-    content, quote = _quoting(content, path, separator, first)
+    start = sum(map(len, islice(io.BytesIO(content), first - 1)))
+    body: Any = memoryview(content)[start:]
+    quote: str | bool = False
+    if content.find(b'"', start) >= 0:
+        body, quote = _quoting(content[start:], path, separator, first)
     uneven: dict[int, list[str]] = {}
 
     def keep(row: Any) -> str:
@@ -73,8 +76,8 @@ def _body(content: bytes, path: Path, separator: str, first: int, width: int) ->
         return "skip"
 
     names = list(map(str, range(width)))
-    table = arrow.read_csv(
-        pa.BufferReader(content or b"\n"),
+    columns = arrow.read_csv(
+        pa.BufferReader(body or b"\n"),
         arrow.ReadOptions(column_names=names, block_size=limits.ROW_BYTES, use_threads=False),
         arrow.ParseOptions(
             delimiter=separator,
@@ -89,10 +92,11 @@ def _body(content: bytes, path: Path, separator: str, first: int, width: int) ->
             null_values=[""],
             strings_can_be_null=True,
         ),
-    )
-    columns = [cells.combine_chunks() for cells in table.columns]
-    lines = np.arange(len(table) + len(uneven)) + first
-    if quote and content.count(b"\n", 0, -1) >= len(lines):
+    ).columns
+    for place in range(width):  # One at a time, so that the table is not held twice.
+        columns[place] = columns[place].combine_chunks()
+    lines = np.arange(len(columns[0]) + len(uneven)) + first
+    if quote and content.count(b"\n", start, -1) >= len(lines):
         breaks = np.zeros(len(lines), int)
         counts = (pc.count_substring(cells, "\n").fill_null(0).to_numpy() for cells in columns)
         breaks[np.delete(lines - first, [*uneven])] = sum(counts)
@@ -101,13 +105,11 @@ def _body(content: bytes, path: Path, separator: str, first: int, width: int) ->
     others = [(lines[row], cells) for row, cells in uneven.items()]
     text = functools.cache(lambda: content.split(b"\n"))
     lines = np.delete(lines, [*uneven])
-    return Body(columns, lines, others, lambda line: not text()[line - first].strip(b" "))
+    return Body(columns, lines, others, lambda line: not text()[line - 1].strip(b" "))
 
 
 def _quoting(content: bytes, path: Path, separator: str, first: int) -> tuple[bytes, str | bool]:
     """The content and its quotation mark, once it is sure that no stray one swallows rows."""
-    if b'"' not in content:
-        return content, False
     ends = rb"\n\x%02x" % ord(separator)
     if separator != " " and re.search(rb'[%s] +"' % ends, b"\n" + content[:_SAMPLE_BYTES]):
         content = re.sub(rb"(?<![^%s]) *(%s)" % (ends, _QUOTED), rb"\1", content)
