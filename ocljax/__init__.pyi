@@ -80,8 +80,8 @@ from .report.tensorboard import tensorboard_logger as tensorboard_logger
 from .results.differences import paired_difference as paired_difference
 from .results.leaderboard import leaderboard as leaderboard
 from .results.result import Result as Result
-from .results.result import Sweep as Sweep
-from .results.result import load_result as load_result
+from .results.sweep import Sweep as Sweep
+from .results.sweep import load_result as load_result
 from .runner.estimates import cost as cost
 from .runner.hosts import join_hosts as join_hosts
 from .runner.progress import Progress as Progress

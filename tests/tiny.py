@@ -106,15 +106,17 @@ def finish(process):
     return out
 
 
-def loop_of(plan, layout, runs):
+def loop_of(spec, layout, runs):
     """The training loop of that many runs, lowered."""
-    store = dataclasses.replace(plan.key.stream.store, batch_sharding=layout.batch_sharding)
-    stream = dataclasses.replace(plan.key.stream, store=store)
-    fixed = plan.traced, plan.protocol.prepare(np.uint32(0), plan.data.padded)
+    store = dataclasses.replace(spec.functions.stream.store, batch_sharding=layout.batch_sharding)
+    stream = dataclasses.replace(spec.functions.stream, store=store)
+    fixed = spec.traced, None
     fixed, states = jax.tree.map(
         lambda leaf: jax.ShapeDtypeStruct((runs, *leaf.shape), leaf.dtype),
-        (jax.eval_shape(lambda fixed: fixed, fixed), plan.key.state),
+        (jax.eval_shape(lambda fixed: fixed, fixed), spec.functions.state),
     )
-    advance = layout.over_runs(lambda fixed, state, shared: plan.key.advance(fixed, state, *shared))
-    arguments = (fixed, states, (stream, np.int32(1), np.int32(1)))
+    advance = layout.over_runs(
+        lambda fixed, state, shared: spec.functions.advance(fixed, state, *shared)
+    )
+    arguments = (fixed, states, (stream, (spec.functions.blank_chunk(spec.data), None)))
     return jit_over_runs(advance, layout, donate=True).lower(*arguments)

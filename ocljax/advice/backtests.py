@@ -1,4 +1,4 @@
-"""Plans on the two parts of a stream: the early one that chooses, and the rest that judges."""
+"""Runs on the two parts of a stream: the early one that chooses, and the rest that judges."""
 
 import dataclasses
 import itertools
@@ -6,23 +6,22 @@ import itertools
 import numpy as np
 
 from ocljax.config.schema import Config
-from ocljax.runner import Plan, RunData
+from ocljax.runner import RunData, RunSpec
 from ocljax.runner.data import DataCache
-from ocljax.runner.plan import Planner
-from ocljax.runner.retrain import plan_any
+from ocljax.runner.spec import Resolver
 
 
 class Backtests:
     """Each model gets the rows in its own encoding, and the same periods as any other."""
 
     def __init__(self) -> None:
-        self._planner, self._read = Planner(), DataCache()
+        self._resolver, self._read = Resolver(), DataCache()
         self._made: dict[tuple[RunData, tuple[int, ...]], RunData] = {}
 
     def whole(self, config: Config) -> RunData:
         return self._read.get(config)
 
-    def plan(self, config: Config, periods: range) -> Plan:
+    def spec(self, config: Config, periods: range) -> RunSpec:
         """Scored on those periods, with a first model from all before, and an update each step."""
         # Then the encoding is fitted on those too, as `init` would fit it. A schedule of groups
         # would be drawn anew, and so its periods are merged as they are.
@@ -34,7 +33,7 @@ class Backtests:
         whole = self.whole(config)
         stop = min(periods.stop - merged, whole.host.periods + 1)
         edges = (0, *range(periods.start - merged, stop, periods.step), stop)
-        return plan_any(self._planner, config, self._regrouped(whole, edges))
+        return self._resolver.spec(config, self._regrouped(whole, edges))
 
     def _regrouped(self, whole: RunData, edges: tuple[int, ...]) -> RunData:
         """The periods between two edges become one."""

@@ -25,9 +25,9 @@ from ocljax.live.settings import checked, read_settings
 from ocljax.results.differences import difference_over_periods
 from ocljax.results.leaderboard import leaderboard
 from ocljax.results.result import Result
-from ocljax.runner import Callback, Plan, RunData, Runner
+from ocljax.runner import Callback, RunData, Runner, RunSpec
 from ocljax.runner.search import Halving, brackets, read_search
-from ocljax.runner.sweep import SELECT_ON, Job
+from ocljax.runner.sweep import SELECT_ON, SweepJob
 
 _EARLY_SHARE, _FEWEST_EARLY, _FEWEST_LATER = 0.4, 2, 4
 _FEWEST_HALVED, _FEWEST_FOR_AN_INTERVAL = 3, 5
@@ -86,9 +86,9 @@ def choose(
     learners = [c for c in listed if c.method.name not in _NO_UPDATES]
 
     configs = [*(learners or _around(raw)), *(rivals or _trees(raw, data, notes))]
-    plans = {plan.id: plan for plan in (backtests.plan(config, early) for config in configs)}
-    incumbent = None if learners else backtests.plan(given, early).id
-    search = _searched(plans, incumbent, read_search(raw.get("search")), callback)
+    specs = {spec.id: spec for spec in (backtests.spec(config, early) for config in configs)}
+    incumbent = None if learners else backtests.spec(given, early).id
+    search = _searched(specs, incumbent, read_search(raw.get("search")), callback)
     ranked = [s.runs[0] for s in leaderboard(search) if "avg_online" in s.metrics]
     networks = [run for run in ranked if run.config["method"]["name"] != "retrain"]
     if not networks:
@@ -99,7 +99,7 @@ def choose(
         )
 
     def as_given(run: Result) -> Config:
-        config = plans[run.id].config
+        config = specs[run.id].config
         data = config.data.but(initial_periods=given.data.get("initial_periods"))
         return dataclasses.replace(config, data=data)
 
@@ -255,12 +255,15 @@ def _retrained(base: dict[str, Any], method: dict[str, Any]) -> Config:
 
 
 def _searched(
-    plans: dict[str, Plan], incumbent: str | None, search: Halving | None, callback: Callback | None
+    specs: dict[str, RunSpec],
+    incumbent: str | None,
+    search: Halving | None,
+    callback: Callback | None,
 ) -> list[Result]:
-    job = Job(list(plans.values()), None, Runner(len(plans), callback), time.perf_counter())
-    periods = job.plans[0].data.host.periods
+    job = SweepJob(list(specs.values()), None, Runner(len(specs), callback), time.perf_counter())
+    periods = job.specs[0].data.host.periods
     # In very few periods nothing is clearly better, so there the incumbent can be halved away.
-    halved = [p for p in job.plans if p.id != incumbent or periods < _FEWEST_FOR_AN_INTERVAL]
+    halved = [p for p in job.specs if p.id != incumbent or periods < _FEWEST_FOR_AN_INTERVAL]
     return job.run(brackets(halved, search or _HALVING, None) if periods >= _FEWEST_HALVED else ())
 
 

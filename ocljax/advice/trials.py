@@ -23,8 +23,7 @@ from ocljax.core.metrics import METRICS, Metric
 from ocljax.protocols.metrics import Scored
 from ocljax.results.differences import difference_over_periods
 from ocljax.results.leaderboard import leaderboard
-from ocljax.runner import WEIGHTS, Callback, Plan, Runner, Snapshot, Trained, make_result
-from ocljax.runner.retrain import RetrainPlan, refit
+from ocljax.runner import WEIGHTS, Callback, Runner, RunSpec, Snapshot, TrainedRun, make_result
 
 SEEDS = 3
 
@@ -36,42 +35,40 @@ def try_on_the_rest(
     assert best.metric
     metric, seeds = best.metric, [best.seed + n for n in range(SEEDS)]
 
-    def planned(config: Config, every: int = 1) -> list[Plan]:
+    def specs_of(config: Config, every: int = 1) -> list[RunSpec]:
         configs = (dataclasses.replace(config, seed=seed) for seed in seeds)
-        return [backtests.plan(config, chosen.later[::every]) for config in configs]
+        return [backtests.spec(config, chosen.later[::every]) for config in configs]
 
     fbo = Choice("fbo", METHODS["fbo"], {})
     # A constant guess has no correlation, so guessing is then judged by its error.
     guessed = METRICS["mae"] if metric.name == "pearson" else metric
-    plans = {
-        "frozen": planned(dataclasses.replace(best, method=fbo, metric=guessed)),
-        "chosen": planned(best),
-        "untuned": planned(chosen.given),
+    specs = {
+        "frozen": specs_of(dataclasses.replace(best, method=fbo, metric=guessed)),
+        "chosen": specs_of(best),
+        "untuned": specs_of(chosen.given),
         **{
-            f"labels_{share}": planned(
+            f"labels_{share}": specs_of(
                 dataclasses.replace(best, protocol=best.protocol.but(alpha=share))
             )
             for share in LABEL_SHARES
         },
     }
-    if plans["untuned"][0].id == plans["chosen"][0].id:
-        del plans["untuned"]
-    data = plans["chosen"][0].data
-    sparse = {f"every_{k}": planned(best, k) for k in EVERY if k < data.host.periods}
-    runner = Runner(SEEDS * (len(plans) + len(sparse)) + bool(chosen.trees), callback)
-    runs = _trained(runner, plans, {})
+    if specs["untuned"][0].id == specs["chosen"][0].id:
+        del specs["untuned"]
+    data = specs["chosen"][0].data
+    sparse = {f"every_{k}": specs_of(best, k) for k in EVERY if k < data.host.periods}
+    runner = Runner(SEEDS * (len(specs) + len(sparse)) + bool(chosen.trees), callback)
+    runs = _trained(runner, specs, {})
     # The same rows trained their first version, so it need not be trained again.
-    weights = {t.plan.config.seed: t.served for t in runs["frozen"]}
+    weights = {t.spec.config.seed: t.served for t in runs["frozen"]}
     starts = {
-        plan.id: Snapshot({WEIGHTS + name: x for name, x in weights[plan.config.seed].items()})
+        spec.id: Snapshot({WEIGHTS + name: x for name, x in weights[spec.config.seed].items()})
         for own in sparse.values()
-        for plan in own
+        for spec in own
     }
     runs |= _trained(runner, sparse, starts)
-    if chosen.trees and isinstance(
-        trees := backtests.plan(chosen.trees, chosen.later), RetrainPlan
-    ):
-        runs["trees"] = [refit(trees, runner)]
+    if chosen.trees:
+        runs["trees"] = list(runner.train([backtests.spec(chosen.trees, chosen.later)]))
 
     notes = [*chosen.notes, *best.notes, *data.dataset.all_notes()]
     for name, broken in [(n, t) for n, own in runs.items() for t in own if not t.is_sound]:
@@ -119,14 +116,15 @@ def _tried(chosen: Chosen) -> int:
 
 
 def _trained(
-    runner: Runner, plans: dict[str, list[Plan]], starts: dict[str, Snapshot]
-) -> dict[str, list[Trained]]:
+    runner: Runner, specs: dict[str, list[RunSpec]], starts: dict[str, Snapshot]
+) -> dict[str, list[TrainedRun]]:
     done = {}
-    for trained in runner.train([p for own in plans.values() for p in own], starts, states=True):
+    for trained in runner.train([p for own in specs.values() for p in own], starts, states=True):
         if trained.was_stopped:
             raise InputError("A callback stopped a run that the advice needs. Let each one finish.")
-        done[trained.plan], runner.runs_done = trained, runner.runs_done + 1
-    return {name: [done[plan] for plan in own] for name, own in plans.items()}
+        done[trained.spec] = trained
+        runner.watcher.runs_done += 1
+    return {name: [done[spec] for spec in own] for name, own in specs.items()}
 
 
 def _cut(rows: Scored, parts: Sequence[np.ndarray]) -> list[Scored]:
@@ -151,7 +149,7 @@ def _mean(curve: np.ndarray) -> float:
     return float(np.nan if np.isnan(curve).all() else np.nanmean(curve))
 
 
-def _regression_set(chosen: list[Trained]) -> dict[str, float] | None:
+def _regression_set(chosen: list[TrainedRun]) -> dict[str, float] | None:
     results = [make_result(trained) for trained in chosen]
     scores = np.array([(r.curves["reg"][0], r.metrics["worst_reg"]) for r in results], float)
     first, worst = scores.mean(0).tolist()
@@ -159,14 +157,14 @@ def _regression_set(chosen: list[Trained]) -> dict[str, float] | None:
 
 
 def _drift(
-    blocks: int, runner: Runner, frozen: list[Trained], rows: list[list[Scored]], metric: Metric
+    blocks: int, runner: Runner, frozen: list[TrainedRun], rows: list[list[Scored]], metric: Metric
 ) -> Drift:
     """The frozen model's later periods, beside the rows that were held out of its training."""
-    split = frozen[0].plan.data.dataset.split
+    split = frozen[0].spec.data.dataset.split
     # With a regression set taken out of them, those rows are unlike the later ones in any stream.
     if is_held_out := len(held := split.heldout[0]) >= blocks and not len(split.regression_test):
         parts = np.array_split(held, blocks)
-        before, after = [_cut(runner.predict(t.plan, t.served, held), parts) for t in frozen], rows
+        before, after = [_cut(runner.predict(t.spec, t.served, held), parts) for t in frozen], rows
     else:
         half = len(rows[0]) // 2
         before, after = [seed[:half] for seed in rows], [seed[half:] for seed in rows]

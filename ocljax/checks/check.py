@@ -11,7 +11,7 @@ from ocljax.config.choices import plain
 from ocljax.config.loading import ConfigSource, read_config
 from ocljax.config.overrides import override
 from ocljax.data.dataset import Dataset, Groups
-from ocljax.runner import Plan, Runner, make_result, plan_run
+from ocljax.runner import Runner, RunSpec, make_result, run_spec
 from ocljax.streams.divergence import epsilon_kl
 
 _STRETCHES = 4
@@ -30,11 +30,11 @@ def check(config: ConfigSource, overrides: Mapping[str, Any] | None = None) -> d
         overrides: Values by dotted key, such as `{"method.name": "nbo"}`.
     """
     raw = override(read_config(config), overrides or {})
-    plan = plan_run(raw, {"protocol.name": "pds", "method.name": "nbo"})
-    dataset, probe = plan.data.dataset, Probe(plan)
+    spec = run_spec(raw, {"protocol.name": "pds", "method.name": "nbo"})
+    dataset, probe = spec.data.dataset, Probe(spec)
     ood = _ood(probe, dataset.groups or _stretches(dataset))
     continuity = _continuity(probe, dataset, ood)
-    regression = _regression(probe, plan)
+    regression = _regression(probe, spec)
     verdicts = [part["verdict"] for part in (ood, continuity, regression)]
     return plain(
         {
@@ -129,11 +129,11 @@ def _kinds(dataset: Dataset) -> np.ndarray:
     return np.where(np.isnan(y), -1, kinds).astype(int)
 
 
-def _regression(probe: Probe, plan: Plan) -> dict[str, Any]:
-    split = plan.data.dataset.split
+def _regression(probe: Probe, spec: RunSpec) -> dict[str, Any]:
+    split = spec.data.dataset.split
     if not len(split.regression_test):
         return {"verdict": "skipped", "reason": "There is none: set data.regression_set."}
-    (result,) = map(make_result, Runner().train([plan]))
+    (result,) = map(make_result, Runner().train([spec]))
     curve = np.array(result.curves.get("reg", ()), float)
     if result.status != "ok" or len(curve) < 2 or not np.isfinite(curve).all():
         return {"verdict": "unclear", "reason": "NBO has no defined score on the regression set."}

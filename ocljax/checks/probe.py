@@ -5,7 +5,7 @@ from statistics import NormalDist
 import numpy as np
 
 from ocljax.core.errors import InputError
-from ocljax.runner import Plan, Runner, make_plan
+from ocljax.runner import Runner, RunSpec, make_spec
 from ocljax.storage.arrays import Arrays
 
 _SCORED_ROWS = 5000
@@ -18,13 +18,13 @@ _CLEAR_GAP = 0.02
 class Probe:
     """Trains the config's first model on any rows, and scores it on others. It compiles once."""
 
-    def __init__(self, plan: Plan) -> None:
-        assert plan.config.metric
-        self.metric, self.sign = plan.config.metric, plan.config.metric.sign
-        extent = plan.data.host.extent
+    def __init__(self, spec: RunSpec) -> None:
+        assert spec.config.metric
+        self.metric, self.sign = spec.config.metric, spec.config.metric.sign
+        extent = spec.data.host.extent
         self.capacity = max(extent.initial, extent.longest_period, _SCORED_ROWS)
-        self._plan, self._runner, self._known = plan, Runner(), ~np.isnan(plan.data.dataset.y)
-        self._random = np.random.default_rng(plan.config.seed)
+        self._spec, self._runner, self._known = spec, Runner(), ~np.isnan(spec.data.dataset.y)
+        self._random = np.random.default_rng(spec.config.seed)
 
     def sample(self, ids: np.ndarray, most: int | None = None) -> np.ndarray:
         """Labelled rows among `ids`, in random order."""
@@ -42,8 +42,8 @@ class Probe:
         return {"validation": near, "test": far, "gap": self.sign * (near - far), "error": error}
 
     def train(self, ids: np.ndarray) -> Arrays:
-        data = self._plan.data.training_on(self.sample(ids, self.capacity))
-        (trained,) = self._runner.train([make_plan(self._plan.config, data).initial], states=True)
+        data = self._spec.data.training_on(self.sample(ids, self.capacity))
+        (trained,) = self._runner.train([make_spec(self._spec.config, data).initial], states=True)
         if not trained.is_sound:
             raise InputError("Training diverged during a check. Lower initial.optimizer.lr.")
         return trained.served
@@ -53,7 +53,7 @@ class Probe:
         ids = self.sample(ids, _SCORED_ROWS)
         if len(ids) < 2:
             return np.nan, np.nan
-        found = self._runner.predict(self._plan, weights, ids)
+        found = self._runner.predict(self._spec, weights, ids)
         # A few rows that are all right would otherwise seem to have no error at all.
         least = 0.0 if self.sign < 0 else 1 / len(ids)
         error = found.standard_error(self.metric, self._random, _RESAMPLES)

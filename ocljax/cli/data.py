@@ -99,7 +99,7 @@ def _dataset(raw: dict[str, Any], changes: dict[str, Any], *, prepare: bool) -> 
     from ocljax.config.models import tokenizer_for
     from ocljax.config.overrides import override
     from ocljax.config.schema import validate
-    from ocljax.data.dataset import Request, Tokenizer
+    from ocljax.data.request import Request, Tokenizer
 
     config = validate(override(raw, changes))
     tokenizer, settings = tokenizer_for(config.model), dict(config.data.values)

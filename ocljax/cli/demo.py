@@ -7,7 +7,7 @@ import typer
 from ocljax.cli.terminal import progress_bars, show
 
 if TYPE_CHECKING:
-    from ocljax.results.result import Sweep
+    from ocljax.results.sweep import Sweep
 
 _FOLDER = "ocljax-demo"
 _PDS = {"grid.method.name": ["fbo", "nbo", "er-fifo"], "grid.seed": [0]}

@@ -3,6 +3,7 @@
 import atexit
 import gc
 import logging
+import os
 import sys
 from typing import Annotated
 
@@ -59,6 +60,8 @@ def main() -> None:
     # again, and once more at the exit, would take a fifth of a short job.
     gc.set_threshold(50_000)
     atexit.register(gc.freeze)
+    # NumPy's and SciPy's idle BLAS threads would each spin for a tenth of a second as they load.
+    os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "16")
     logging.getLogger("ocljax").addHandler(_HANDLER)
     logging.getLogger("ocljax").setLevel(logging.INFO)
     logging.getLogger("ocljax").propagate = False

@@ -11,7 +11,7 @@ from ocljax.cli import options
 from ocljax.cli.terminal import progress_bars, show, show_json, stdout_kept_clean, warn
 
 if TYPE_CHECKING:
-    from ocljax.results.result import Sweep
+    from ocljax.results.sweep import Sweep
     from ocljax.runner.progress import Callback, Progress
 
 

@@ -47,6 +47,7 @@ class MethodEntry(Entry):
         published: Its complexity in the real-time paper.
         defaults: By protocol, those that differ from the factory's own.
         is_oracle: The factory gives a protocol of its own, and no update rule.
+        resolver: For a method without a network, the import path of what makes its runs.
     """
 
     label: str
@@ -56,6 +57,11 @@ class MethodEntry(Entry):
     diagnostics: tuple[str, ...] = ("loss",)
     needs_images: bool = False
     is_oracle: bool = False
+    resolver: str | None = None
+
+    @property
+    def has_update(self) -> bool:
+        return not (self.is_oracle or self.resolver)
 
 
 METHODS = {
@@ -117,7 +123,9 @@ METHODS = {
     ),
 }
 
-RETRAIN = MethodEntry(retrain, label="Retrain", notation=())
+RETRAIN = MethodEntry(
+    retrain, label="Retrain", notation=(), resolver="ocljax.runner.retrain:retrain_spec"
+)
 """Apart from the others, because it trains no network."""
 
 SUFFIXES = ("-pl", "-fm")

@@ -4,7 +4,7 @@ import functools
 import hashlib
 import inspect
 import pkgutil
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -13,28 +13,20 @@ import jax
 import numpy as np
 
 from ocljax.config.choices import Choice, Entry
+from ocljax.config.recipes import Recipe, TabularRecipe
 from ocljax.config.user_code import load_factory, source_fingerprint
 from ocljax.core.errors import InputError, unknown
 from ocljax.core.model import Model, Weights
 from ocljax.core.rows import PyTree
 from ocljax.core.settings import Count, Setting, Size
-from ocljax.data.dataset import Inputs, Tokenizer
+from ocljax.data.dataset import Inputs
+from ocljax.data.request import Tokenizer
 from ocljax.models import hub
 from ocljax.storage.cache import fingerprint_of
 
-
-@dataclass(frozen=True)
-class Recipe:
-    """The defaults for the initial model's training. A run's optimiser and batch size too."""
-
-    epochs: int
-    batch_size: int
-    optimizer: Mapping[str, Any]
-
-
 _DENSE = Recipe(30, 32, {"name": "adam", "lr": 1e-3})
 _LINEAR = Recipe(30, 32, {"name": "adam", "lr": 1e-2})
-_TABULAR = Recipe(
+_TABULAR = TabularRecipe(
     15, 32, {"name": "adamw", "lr": 3e-3, "b2": 0.99, "weight_decay": 0.3, "schedule": "cosine"}
 )
 _TEXT = Recipe(3, 16, {"name": "adamw", "lr": 1e-5, "clip": 1.0, "schedule": "linear"})

@@ -14,7 +14,7 @@ from ocljax.core.errors import InputError, unknown
 from ocljax.core.rows import PyTree
 from ocljax.core.settings import BelowOne, Positive, Setting, Strength, Traced
 from ocljax.data.given import described
-from ocljax.protocols.learning import Schedule
+from ocljax.protocols.trainer import Schedule
 
 
 def sgd(

@@ -33,7 +33,7 @@ def for_method(protocol: Choice, method: Choice, data: Choice) -> Choice:
     """A method that chooses what its memory keeps still does so in a scenario."""
     if data.get("scenario") != _NAME or protocol["eviction"] != "reservoir":
         return protocol
-    if method.name == "retrain" or method.entry.is_oracle:
+    if not method.entry.has_update:
         raise InputError(
             f"{method.name} trains a new model for each period, and a class-incremental stream "
             "has none. Choose another method.name, such as er."

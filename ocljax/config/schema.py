@@ -11,15 +11,16 @@ from pydantic import Field
 from ocljax.config.choices import Choice, Entry, choose, plain
 from ocljax.config.losses import read_class_weight, read_loss
 from ocljax.config.methods import MethodEntry
-from ocljax.config.metrics import read_metric, written
-from ocljax.config.models import Recipe, recipe_for
+from ocljax.config.metrics import metric_for, read_metric, written
+from ocljax.config.models import recipe_for
+from ocljax.config.recipes import Recipe
 from ocljax.config.scenario import for_method, in_scenario
 from ocljax.config.sections import SECTIONS
-from ocljax.config.tabular import default_method, is_tabular, optimizer_changes
 from ocljax.core.errors import InputError, unknown
 from ocljax.core.method import Method
 from ocljax.core.metrics import Metric
 from ocljax.core.settings import Epochs, Seed, Setting, Size
+from ocljax.core.task import Task
 
 SWEEP_KEYS = ("grid", "runs", "samples", "select_on", "search")
 
@@ -94,6 +95,13 @@ class Config:
         """Equal for configs that differ only in their seed, or in how they are carried out."""
         return dataclasses.replace(self, seed=0, compute=Compute(), save=(), slices=()).identity
 
+    def completed(self, task: Task, encoder: Any) -> "Config":
+        """With what was left to the data filled in. Doing so again changes nothing."""
+        metric = str(metric_for(self.metric, task))
+        model, defaults = self.model.entry.recipe.from_data(self.model, metric, task, encoder)
+        unset = {key: value for key, value in defaults.items() if not getattr(self, key)}
+        return dataclasses.replace(self, model=model, **unset)
+
     def to_dict(self) -> dict[str, Any]:
         """The config as it would be written in a file."""
         sections = {key: getattr(self, key) for key in KEYS}
@@ -123,7 +131,8 @@ def validate(raw: Mapping[str, Any], seen: dict[Any, Any] | None = None) -> Conf
 
     def once(check: Callable[..., Any], *arguments: Any) -> Any:
         if (key := (check, _frozen(arguments))) not in seen:
-            seen[key] = check(*arguments), arguments  # Kept, so that their ids stay theirs.
+            # Hold a reference, so that Python cannot reuse these objects' `id()`.
+            seen[key] = check(*arguments), arguments
         return seen[key][0]
 
     _check_keys("", raw, (*KEYS, *SWEEP_KEYS, "live"))
@@ -132,14 +141,14 @@ def validate(raw: Mapping[str, Any], seen: dict[Any, Any] | None = None) -> Conf
     raw = in_scenario(raw)
     protocol = once(_choice, "protocol", raw.get("protocol"), {"name": "pds"})
     model = once(_choice, "model", raw.get("model"), {"name": "mlp"})
-    usual = default_method(model, protocol)
+    usual = model.entry.recipe.method(protocol)
     method, notes = once(_method, "method", raw.get("method"), protocol, usual)
-    if method.name == "retrain" and is_tabular(model):
+    if method.entry.resolver and model.entry.recipe.encoding(model):
         # An estimator gets the plain columns, and none of the network's defaults.
         model = once(_choice, "model", None, {"name": "mlp"})
     recipe = recipe_for(model)
     initial = once(_initial, raw.get("initial"), recipe)
-    optimizer = {**recipe.optimizer, **optimizer_changes(model, protocol)}
+    optimizer = dict(recipe.stream_optimizer(protocol))
     return Config(
         data=(data := once(_data, raw["data"])),
         protocol=once(for_method, protocol, method, data),
@@ -156,7 +165,7 @@ def validate(raw: Mapping[str, Any], seen: dict[Any, Any] | None = None) -> Conf
         slices=once(_names, _SLICES, raw.get("slices")),
         compute=once(_compute, raw.get("compute")),
         notes=notes,
-        names_model=raw.get("model") is not None or method.name == "retrain",
+        names_model=raw.get("model") is not None or bool(method.entry.resolver),
     )
 
 

@@ -14,9 +14,7 @@ from ocljax.config.methods import METHODS, build_method
 from ocljax.config.models import build_model
 from ocljax.config.optimizers import build_optimizer
 from ocljax.config.schema import Config
-from ocljax.config.tabular import is_tabular
 from ocljax.core.task import Task
-from ocljax.methods.threshold import with_threshold
 from ocljax.protocols.initial import initial_training
 from ocljax.protocols.pds.oracle import iid_offline
 from ocljax.protocols.protocol import Protocol
@@ -45,12 +43,7 @@ class TracedConfig:
     def build(self, task: Task) -> Protocol:
         optimizer, schedule = build_optimizer(self.optimizer)
         method = build_method(self.method)
-        # A method with its own way to predict does not read the output layer.
-        is_trained = method.steps > 0 and not method.predict
-        if is_tabular(self.model) and self.model["threshold"] and is_trained:
-            from ocljax.models.table.tabular import shifted
-
-            method = with_threshold(method, self.model["threshold"], shifted)
+        method = self.model.entry.recipe.serving(self.model, method)
         parts = (build_model(self.model, task.outputs), method, optimizer)
         protocol = self.protocol.build(*parts, batch_size=self.batch_size, schedule=schedule)
         trainer = dataclasses.replace(
@@ -61,12 +54,6 @@ class TracedConfig:
             keeps_outputs=self.keeps_outputs,
         )
         return dataclasses.replace(protocol, trainer=trainer)
-
-    @property
-    def without_threshold(self) -> "TracedConfig":
-        """A threshold is part of predicting, which no method is charged for."""
-        model = self.model.but(threshold=None) if is_tabular(self.model) else self.model
-        return dataclasses.replace(self, model=model)
 
     @property
     def choices(self) -> list[Choice]:

@@ -1,21 +1,17 @@
-"""Rows that stay on the host, and reach a compiled loop as it asks for them."""
+"""Rows that stay on the host, and the threads that read them."""
 
 import collections
 import os
 import threading
 import time
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
 from typing import Protocol
 
 import jax
 import numpy as np
 
-from ocljax.core.rows import Array
-
-_PREFETCH_BYTES = 2**28
+_KEPT_BYTES = 2**28
 _ROWS_A_TASK = 8
-_CALLS_AHEAD = 16  # A step announces up to five batches, and three steps are under way.
 
 
 def cores() -> int:
@@ -51,20 +47,11 @@ def skipping(rows: HostRows) -> HostRows | None:
     return getattr(rows, "skipping", None)
 
 
-@dataclass(slots=True)
-class _Read:
-    """A row's place in a task's result, and how many announcements of it are still to be taken."""
-
-    task: Future[np.ndarray]
-    place: int
-    awaited: int = 0
-
-
 @jax.tree_util.register_static
 class Streamed:
-    """Inputs too large for the device. Threads read announced rows while the device computes.
+    """Inputs too large for the device. Threads read planned rows while the device computes.
 
-    A row that was not announced is read on demand, so results never depend on an announcement.
+    Any other row is read on demand, so results never depend on what was read ahead.
 
     Attributes:
         waited: The seconds that the loop has stood still for rows.
@@ -82,52 +69,41 @@ class Streamed:
         self.waited = 0.0
         self.error: Exception | None = None
         self.row_bytes = int(np.prod(self.shape[1:])) * self.dtype.itemsize
-        self._room = self._due_room = min(max(_PREFETCH_BYTES // self.row_bytes, 2048), 65536)
-        self._devices = jax.local_device_count()
-        self._due = collections.OrderedDict[int, _Read]()
-        self._used = collections.OrderedDict[int, _Read]()
+        self._room = min(max(_KEPT_BYTES // self.row_bytes, 2048), 65536)
+        # By id, oldest first: the task that reads the row, and its place in that task's result.
+        self._reads = collections.OrderedDict[int, tuple[Future[np.ndarray], int]]()
         self._lock = threading.Lock()
         self._readers = ThreadPoolExecutor(cores(), "ocljax-read")
 
     def take(self, ids: jax.Array) -> jax.Array:
+        """From inside a program, for rows that no plan can name."""
         shape = jax.ShapeDtypeStruct((*ids.shape, *self.shape[1:]), self.dtype)
         return jax.pure_callback(self._collect, shape, ids, vmap_method="expand_dims")
 
-    def announce(self, ids: jax.Array) -> None:
-        def start(ids: jax.Array) -> None:
-            self._start(ids, ahead=True)
-
-        jax.debug.callback(start, ids)
-
     def read(self, ids: np.ndarray) -> np.ndarray:
         """The same rows on the host, with zeros for padding."""
-        flat, reads = np.ravel(ids).tolist(), self._start(ids, ahead=False)
+        flat, reads = np.ravel(ids).tolist(), self.start_reading(ids)
         batch = np.zeros((len(flat), *self.shape[1:]), self.dtype)
         for position, row in enumerate(flat):
             if row >= 0:
-                batch[position] = reads[row].task.result()[reads[row].place]
+                batch[position] = reads[row][0].result()[reads[row][1]]
         return batch.reshape(*ids.shape, *self.shape[1:])
 
-    def _start(self, ids: Array, *, ahead: bool) -> dict[int, _Read]:
-        """Rows that are announced stay until they are taken, and then only while there is room."""
-        wanted = [int(row) for row in np.unique(np.asarray(ids)) if row >= 0]
+    def start_reading(self, ids: np.ndarray) -> dict[int, tuple[Future[np.ndarray], int]]:
+        """Rows are read in the order given, and the latest stay in memory."""
+        wanted = list(dict.fromkeys(ids[ids >= 0].tolist()))
         with self._lock:
-            reads = {r: read for r in wanted if (read := self._due.get(r) or self._used.get(r))}
-            missing = [row for row in wanted if row not in reads]
+            missing = [row for row in wanted if row not in self._reads]
             for first in range(0, len(missing), _ROWS_A_TASK):
                 rows = missing[first : first + _ROWS_A_TASK]
                 task = self._readers.submit(self.rows.__getitem__, np.array(rows))
-                reads |= {row: _Read(task, place) for place, row in enumerate(rows)}
-            for row, read in reads.items():
-                read.awaited = max(read.awaited + (1 if ahead else -1), 0)
-                self._due.pop(row, None)
-                self._used.pop(row, None)
-                (self._due if read.awaited else self._used)[row] = read
-            # A row may be announced and never taken, so even these have a limit.
-            self._due_room = max(self._due_room, _CALLS_AHEAD * self._devices * len(wanted))
-            for kept, room in ((self._due, self._due_room), (self._used, self._room)):
-                while len(kept) > room:
-                    kept.popitem(last=False)
+                self._reads.update((row, (task, place)) for place, row in enumerate(rows))
+            reads = {row: self._reads.pop(row) for row in wanted}
+            self._reads.update(reads)
+            # Room for the last chunk, this one and the next, however large they are.
+            self._room = max(self._room, 3 * len(wanted))
+            while len(self._reads) > self._room:
+                self._reads.popitem(last=False)
         return reads
 
     def _collect(self, ids: jax.Array) -> np.ndarray:

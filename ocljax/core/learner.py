@@ -79,7 +79,6 @@ class Learner:
     Attributes:
         initial_classes: For each class, whether the initial model was trained on it.
         rate: A factor on the optimiser's step, by which a schedule acts.
-        on_pass: Is shown the learner, weights, batch and outputs of each training pass.
         example: `() -> Batch` of padding, for shapes, or to initialise a model with.
         fold_initial: `(add, carry) -> carry`: calls `carry = add(carry, batch)` on the rows that
             the initial model was trained on, a batch at a time.
@@ -91,7 +90,6 @@ class Learner:
     initial_classes: jax.Array
     clock: Clock = Clock()
     rate: Scalar = 1.0
-    on_pass: Callable[["Learner", Weights, Batch, jax.Array], None] | None = None
     example: Callable[[], Batch] = _without_a_stream
     fold_initial: Callable[[Callable[[Any, Batch], Any], Any], Any] = _without_a_stream
 
@@ -137,11 +135,7 @@ class Learner:
             features: Whether `loss` takes the pass's penultimate features after its outputs.
         """
         objective = self._objective(weights, batch, key, loss, penalty, features)
-        (value, (stats, outputs)), grads = jax.value_and_grad(objective, has_aux=True)(
-            weights.params
-        )
-        if self.on_pass:
-            self.on_pass(self, weights, batch, outputs)
+        (value, (stats, _)), grads = jax.value_and_grad(objective, has_aux=True)(weights.params)
         return value, grads, stats
 
     def _objective(
@@ -193,9 +187,19 @@ class Learner:
         features: bool = False,
     ) -> tuple[TrainState, jax.Array]:
         """One optimiser step on `batch`: `gradient`, then `apply`. Also returns the objective."""
-        value, grads, stats = self.gradient(
-            state.weights, batch, key, loss=loss, penalty=penalty, features=features
-        )
+        return self.step_with_outputs(state, batch, key, loss, penalty, features)[:2]
+
+    def step_with_outputs(
+        self,
+        state: TrainState,
+        batch: Batch,
+        key: jax.Array,
+        loss: Callable[..., jax.Array] | None = None,
+        penalty: Callable[[PyTree], jax.Array] | None = None,
+        features: bool = False,
+    ) -> tuple[TrainState, jax.Array, jax.Array]:
+        """`step`, and the outputs of its training pass."""
         objective = self._objective(state.weights, batch, key, loss, penalty, features)
+        (value, (stats, outputs)), grads = jax.value_and_grad(objective, has_aux=True)(state.params)
         extra = {"value": value, "value_fn": lambda params: objective(params)[0]}
-        return self.apply(state, grads, stats, **extra), value
+        return self.apply(state, grads, stats, **extra), value, outputs

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from typing import Literal, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -10,8 +11,8 @@ from ocljax.core.draws import Sample
 from ocljax.core.errors import InputError
 from ocljax.core.learner import Learner
 from ocljax.core.model import Weights
-from ocljax.core.randomness import below, seed_of
-from ocljax.core.rows import PADDING, Batch, PyTree
+from ocljax.core.randomness import below, seed_of_words
+from ocljax.core.rows import PADDING, Array, Batch, PyTree, namespace, put
 
 
 @dataclass(frozen=True)
@@ -64,19 +65,16 @@ class MemoryRule:
             raise InputError(f"A MemoryRule's draws must be Samples; got {dict(self.draws)}.")
 
 
-def _overwrite_oldest(state: None, offer: Offer) -> tuple[None, jax.Array]:
-    return state, offer.arrivals % offer.capacity
+Eviction: TypeAlias = Literal["fifo", "reservoir"]
+"""The rules that follow from the seed, so that a plan can tell what the memory will hold."""
 
 
-def _overwrite_at_random(state: None, offer: Offer) -> tuple[None, jax.Array]:
-    slots = below(seed_of(offer.key), offer.arrivals, offer.arrivals + 1)
-    return state, jnp.where(slots < offer.capacity, slots, PADDING)
-
-
-RULES = {
-    "fifo": MemoryRule(place=_overwrite_oldest),
-    "reservoir": MemoryRule(place=_overwrite_at_random),
-}
+def evicted_slots(eviction: Eviction, arrivals: Array, capacity: int, key: Array) -> Array:
+    """The slot of each row, by its number among all that were offered; padding to drop it."""
+    if eviction == "fifo":
+        return arrivals % capacity
+    xp, slots = namespace(arrivals, key), below(seed_of_words(key), arrivals, arrivals + 1)
+    return xp.where(arrivals < capacity, arrivals, xp.where(slots < capacity, slots, PADDING))
 
 
 def final_slots(offer: Offer, slots: jax.Array) -> jax.Array:
@@ -90,8 +88,3 @@ def final_slots(offer: Offer, slots: jax.Array) -> jax.Array:
     slots = jnp.where(offer.batch.mask, slots, PADDING)
     # A scatter leaves the winner of a shared slot to the hardware; here the later row wins.
     return jnp.where(jnp.triu(slots[:, None] == slots, k=1).any(1), PADDING, slots)
-
-
-def put(memory: jax.Array, slots: jax.Array, values: jax.Array) -> jax.Array:
-    values = jnp.asarray(values).astype(memory.dtype)
-    return memory.at[slots].set(values, mode="drop", wrap_negative_indices=False)

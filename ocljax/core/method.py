@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from fractions import Fraction
-from typing import Any, Literal, TypeAlias
+from typing import Any, TypeAlias, cast, get_args
 
 import jax
 import optax
@@ -12,7 +12,7 @@ import optax
 from ocljax.core.draws import Draw, Epoch
 from ocljax.core.errors import InputError, unknown
 from ocljax.core.learner import Learner, TrainState
-from ocljax.core.memory import RULES, MemoryRule
+from ocljax.core.memory import Eviction, MemoryRule
 from ocljax.core.model import Model, Weights
 from ocljax.core.rows import Batch, Index, PyTree
 from ocljax.core.task import Task
@@ -20,6 +20,7 @@ from ocljax.core.task import Task
 Batches: TypeAlias = Mapping[str, Batch]
 Diagnostics: TypeAlias = dict[str, jax.Array]
 Updated: TypeAlias = tuple[TrainState, PyTree, Diagnostics]
+UpdatedWithOutputs: TypeAlias = tuple[TrainState, PyTree, Diagnostics, jax.Array]
 Init: TypeAlias = Callable[[Learner, TrainState], PyTree]
 Update: TypeAlias = Callable[[Learner, TrainState, PyTree, Batches, jax.Array], Updated]
 
@@ -39,6 +40,20 @@ jax.tree_util.register_pytree_node(
     lambda drawn: ([drawn[name] for name in sorted(drawn)], tuple(sorted(drawn))),
     lambda names, batches: Drawn(zip(names, batches, strict=True)),
 )
+
+
+@dataclass(frozen=True)
+class GivesOutputs:
+    """Decorates an update that has a fourth result: its training pass's outputs for its `Epoch`.
+
+    In real time they can stand for that batch's predictions, which saves a pass. A method that
+    wraps this update, or replaces it, has an ordinary one again.
+    """
+
+    with_outputs: Callable[..., UpdatedWithOutputs]
+
+    def __call__(self, *arguments: Any) -> Updated:
+        return self.with_outputs(*arguments)[:3]
 
 
 @dataclass(frozen=True)
@@ -103,7 +118,7 @@ class Method:
     begin: Callable[[Learner, TrainState, PyTree], PyTree] | None = None
     serve: Callable[[TrainState, PyTree], Weights] = _trained_weights
     observe: Callable[[Learner, TrainState, PyTree, Batch], PyTree] | None = None
-    memory: Literal["fifo", "reservoir"] | MemoryRule = "fifo"
+    memory: Eviction | MemoryRule = "fifo"
     labeller: Labeller | None = None
     predict: Callable[[Learner, Weights, PyTree, Batch], jax.Array] | None = None
     payload: Callable[[Learner, TrainState, PyTree, Batch], PyTree] | None = None
@@ -113,8 +128,8 @@ class Method:
         for name, draw in self.draws.items():
             if not isinstance(draw, Draw):
                 raise InputError(f"The draw '{name}' is {draw!r}, not an Epoch or a Sample.")
-        if not isinstance(self.memory, MemoryRule) and self.memory not in tuple(RULES):
-            raise unknown("memory", self.memory, RULES)
+        if not isinstance(self.memory, MemoryRule) and self.memory not in get_args(Eviction):
+            raise unknown("memory", self.memory, get_args(Eviction))
         if sum(isinstance(draw, Epoch) for draw in self.draws.values()) != 1:
             raise InputError(
                 "A method's draws must hold exactly one Epoch, which sets how long it trains; "
@@ -167,8 +182,19 @@ class Method:
         return own | (self.labeller.trainer.pools if self.labeller else set())
 
     @property
+    def epoch_name(self) -> str:
+        return next(name for name, draw in self.draws.items() if isinstance(draw, Epoch))
+
+    @property
     def epoch(self) -> Epoch:
-        return next(draw for draw in self.draws.values() if isinstance(draw, Epoch))
+        return cast(Epoch, self.draws[self.epoch_name])
+
+    @property
+    def demand(self) -> str:
+        """All that decides which rows it asks for. Its traced settings must have their values."""
+        memory = self.memory.draws if isinstance(self.memory, MemoryRule) else self.memory
+        labeller = self.labeller and self.labeller.trainer.demand
+        return str((self.draws, int(self.epochs), self.steps, memory, labeller))
 
 
 def wrap(base: Method, **changes: Any) -> Method:

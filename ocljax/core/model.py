@@ -73,7 +73,7 @@ class Model:
         head: The rest of the network, as a model of those features.
         mappable: Whether `vmap` over several runs keeps the model fast.
         deterministic: Whether training mode gives the outputs of eval mode, each from its own
-            row alone. A real-time run then takes its predictions from the training pass.
+            row alone. A training pass can then serve as a prediction.
         dense: For a model of nothing but dense layers, whose per-example gradients have a closed
             form: `(weights, x, shifts) -> (outputs, each layer's input)` in eval mode, with
             `shifts[layer]` added to that layer's output.

@@ -1,16 +1,20 @@
-"""Pools of row ids, and the positions in them that a draw picks at a given step."""
+"""Pools of row ids, and the positions in them that a draw picks at a given step.
+
+This is plain array code, for NumPy or JAX. Sizes, seeds and steps may be arrays that broadcast, so
+that many steps are planned at once.
+"""
 
 import dataclasses
-from collections.abc import Mapping
+import functools
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import TypeAlias
 
-import jax
-import jax.numpy as jnp
+import numpy as np
 
 from ocljax.core.draws import Draw, Epoch, Sample
 from ocljax.core.randomness import below, fold, shuffled
-from ocljax.core.rows import PADDING, Batch, Index, ceil_div, lookup
+from ocljax.core.rows import PADDING, Array, Batch, Index, ceil_div, lookup, namespace
 from ocljax.core.store import Store
 
 
@@ -23,54 +27,59 @@ class Span:
         guesses: Pseudo-labels, aligned with `ids`, to use in place of the hidden ones.
     """
 
-    ids: jax.Array
+    ids: Array
     start: Index
     size: Index
     hidden: bool = False
-    guesses: jax.Array | None = None
+    guesses: Array = None
 
-    def at(self, positions: jax.Array) -> jax.Array:
+    def at(self, positions: Array) -> Array:
         """The ids at these positions; padding outside the span."""
         return lookup(self.ids, self.indices(positions), PADDING)
 
-    def indices(self, positions: jax.Array) -> jax.Array:
+    def indices(self, positions: Array) -> Array:
         inside = (positions >= 0) & (positions < self.size)
-        return jnp.where(inside, self.start + positions, PADDING)
+        return namespace(inside, self.start).where(inside, self.start + positions, PADDING)
 
 
 Pool: TypeAlias = tuple[Span, ...]
 Pools: TypeAlias = Mapping[str, Pool]
 
 
-def size_of(pool: Pool) -> jax.Array:
-    return jnp.asarray(sum(span.size for span in pool), jnp.int32)
+def size_of(pool: Pool) -> Array:
+    size = sum(span.size for span in pool)
+    return namespace(size).asarray(size, np.int32)
 
 
 def pool_for(draw: Draw, pools: Pools) -> Pool:
     return tuple(span for part in draw.parts for span in pools[part])
 
 
-def ids_at(pool: Pool, positions: jax.Array) -> jax.Array:
-    """The ids at `positions` of the pool's spans laid end to end."""
-    ids = jnp.full(positions.shape, PADDING)
+def within_spans(pool: Pool, positions: Array) -> Iterator[tuple[Span, Array]]:
+    """Each span, with `positions` of the whole pool as they count from that span's start."""
     for span in pool:
-        ids = jnp.maximum(ids, span.at(positions))
-        positions -= span.size
-    return ids
+        yield span, positions
+        positions = positions - span.size
 
 
-def locate(store: Store, pool: Pool, positions: jax.Array, ids: jax.Array | None = None) -> Batch:
+def ids_at(pool: Pool, positions: Array) -> Array:
+    """The ids at `positions` of the pool's spans laid end to end."""
+    found = [span.at(at) for span, at in within_spans(pool, positions)]
+    xp = namespace(found, positions)
+    return functools.reduce(xp.maximum, found, xp.full(positions.shape, PADDING, np.int32))
+
+
+def locate(store: Store, pool: Pool, positions: Array, ids: Array = None) -> Batch:
     """The rows at `positions` of the pool, with their ids as `x`. No hidden label is read."""
     shown = ids = ids_at(pool, positions) if ids is None else ids
-    guesses, pseudo = jnp.zeros(ids.shape, store.y.dtype), jnp.zeros(ids.shape, bool)
-    for span in pool:
+    xp = namespace(ids)
+    guesses, pseudo = xp.zeros((), store.y.dtype), xp.zeros(ids.shape, bool)
+    for span, at in within_spans(pool, positions):
         if span.hidden:
-            inside = span.indices(positions) >= 0
-            shown = jnp.where(inside, PADDING, shown)
+            indices = span.indices(at)
+            shown = xp.where(indices >= 0, PADDING, shown)
             if span.guesses is not None:
-                guesses += lookup(span.guesses, span.indices(positions))
-                pseudo |= inside
-        positions -= span.size
+                guesses, pseudo = guesses + lookup(span.guesses, indices), pseudo | (indices >= 0)
     return Batch(ids, lookup(store.y, shown) + guesses, ids >= 0, pseudo)
 
 
@@ -80,43 +89,55 @@ def with_inputs(store: Store, located: Batch) -> Batch:
     return dataclasses.replace(located, x=read.x, mask=mask)
 
 
-def _epoch_rows(draw: Epoch, pools: Pools) -> jax.Array:
+def _epoch_rows(draw: Epoch, pools: Pools) -> Array:
     if draw.balanced:
         return len(draw.parts) * size_of(pools["new"])
     return size_of(pool_for(draw, pools))
 
 
-def epoch_steps(draw: Epoch, pools: Pools, batch_size: int) -> jax.Array:
-    rows = (_epoch_rows(draw, pools), size_of(pools["new"]) if draw.cover else 0)
-    return draw.cut(*(ceil_div(jnp.asarray(count), batch_size) for count in rows))
+def epoch_steps(draw: Epoch, pools: Pools, batch_size: int) -> Array:
+    rows, new = _epoch_rows(draw, pools), size_of(pools["new"])
+    return draw.cut(ceil_div(rows, batch_size), ceil_div(new, batch_size))
 
 
-def pick(draw: Draw, pools: Pools, batch_size: int, seed: jax.Array, step: Index) -> jax.Array:
+def pick_all(
+    draws: Mapping[str, Draw], pools: Pools, batch_size: int, seed: Array, step: Index
+) -> dict[str, Array]:
+    """Each draw's positions. Methods that make the same draws see the same rows."""
+    samples = [name for name, draw in draws.items() if not isinstance(draw, Epoch)]
+    lanes = {name: 2 + number for number, name in enumerate(samples)}
+    return {
+        name: pick(draw, pools, batch_size, fold(seed, lanes.get(name, 1)), step)
+        for name, draw in draws.items()
+    }
+
+
+def pick(draw: Draw, pools: Pools, batch_size: int, seed: Array, step: Index) -> Array:
     """The positions that `draw` takes at `step`. They depend on the pools' sizes alone."""
     if isinstance(draw, Sample):
         return _pick_sample(draw, pools, batch_size, fold(seed, step))
     assert isinstance(draw, Epoch)
-    epoch, batch = jnp.divmod(step, jnp.maximum(epoch_steps(draw, pools, batch_size), 1))
-    turns = batch * batch_size + jnp.arange(batch_size)
-    rows = _epoch_rows(draw, pools)
+    xp, rows = namespace(seed, step), _epoch_rows(draw, pools)
+    epoch, batch = xp.divmod(step, xp.maximum(epoch_steps(draw, pools, batch_size), 1))
+    turns = batch * batch_size + np.arange(batch_size, dtype=np.int32)
     if draw.balanced:
-        sizes = jnp.stack([size_of(pools[part]) for part in draw.parts])
+        sizes = xp.stack([size_of(pools[part]) for part in draw.parts])
         positions = _pick_balanced(sizes, fold(seed, epoch), turns)
     else:
         positions = shuffled(fold(seed, epoch), turns, rows)
-    return jnp.where(turns < rows, positions, PADDING)
+    return xp.where(turns < rows, positions, PADDING)
 
 
-def _pick_sample(draw: Sample, pools: Pools, batch_size: int, seed: jax.Array) -> jax.Array:
-    turns = jnp.arange(draw.size * batch_size)
+def _pick_sample(draw: Sample, pools: Pools, batch_size: int, seed: Array) -> Array:
+    xp, turns = namespace(seed), np.arange(draw.size * batch_size, dtype=np.int32)
     size = size_of(pool_for(draw, pools))
     if draw.replace:
-        return jnp.where(size > 0, below(seed, turns, size), PADDING)
-    return jnp.where(turns < size, shuffled(seed, turns, size), PADDING)
+        return xp.where(size > 0, below(seed, turns, size), PADDING)
+    return xp.where(turns < size, shuffled(seed, turns, size), PADDING)
 
 
-def _pick_balanced(sizes: jax.Array, seed: jax.Array, turns: jax.Array) -> jax.Array:
-    non_empty_so_far = jnp.cumsum(sizes > 0)
+def _pick_balanced(sizes: Array, seed: Array, turns: Array) -> Array:
+    non_empty_so_far = (sizes > 0).cumsum()
     choice = below(fold(seed, 0), turns, non_empty_so_far[-1])
-    part = (non_empty_so_far <= choice[:, None]).sum(1)
-    return (jnp.cumsum(sizes) - sizes)[part] + below(fold(seed, 1), turns, sizes[part])
+    part = (non_empty_so_far <= choice[..., None]).sum(-1)
+    return lookup(sizes.cumsum() - sizes, part) + below(fold(seed, 1), turns, lookup(sizes, part))

@@ -16,6 +16,7 @@ import numpy as np
 from ocljax.core.rows import Array, Index, namespace
 
 _SHUFFLE_ROUNDS = 24  # A row stays put, or next to its neighbour, with probability 2^-24.
+_GOLDEN = np.uint32(0x9E3779B9)
 
 
 def jit_unless_numpy(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -32,30 +33,45 @@ def jit_unless_numpy(function: Callable[..., Any]) -> Callable[..., Any]:
     return either
 
 
+def _scramble(x: Array) -> Array:
+    x = x ^ (x >> 16)
+    x *= np.uint32(0x85EBCA6B)
+    x ^= x >> 13
+    x *= np.uint32(0xC2B2AE35)
+    return x
+
+
 def _mix(x: Array) -> Array:
     """MurmurHash3's finaliser: a bijection in which every input bit affects every output bit."""
-    x = (x ^ (x >> 16)) * np.uint32(0x85EBCA6B)
-    x = (x ^ (x >> 13)) * np.uint32(0xC2B2AE35)
+    x = _scramble(x)
     return x ^ (x >> 16)
 
 
 @jit_unless_numpy
 def fold(seed: Array, counter: Index) -> Array:
     """A new seed for each value of `counter`, which may be an array."""
-    spread = (namespace(seed).asarray(counter).astype(np.uint32) + 1) * np.uint32(0x9E3779B9)
+    spread = (namespace(seed).asarray(counter).astype(np.uint32) + 1) * _GOLDEN
     return _mix(_mix(seed) + spread)
 
 
 def seed_of(key: jax.Array | int) -> Array:
     """For a number, the seed of `jax.random.key(number)`."""
-    seed = np.uint32(0)
-    for word in (0, key) if isinstance(key, int) else jax.random.key_data(key):
-        seed = fold(seed, word)
-    return seed
+    words = np.array([0, key]) if isinstance(key, int) else jax.random.key_data(key)
+    return seed_of_words(words)
 
 
-def key_of(seed: Array) -> jax.Array:
-    return jax.random.wrap_key_data(fold(seed, jnp.arange(2)), impl="threefry2x32")
+def seed_of_words(words: Array) -> Array:
+    return functools.reduce(fold, namespace(words).moveaxis(words, -1, 0), np.uint32(0))
+
+
+def step_key(seed: Array, step: Index) -> Array:
+    """The key for a step, as two words on a last axis. A plan holds keys in this form."""
+    seed = fold(fold(seed, 0), step)
+    return fold(namespace(seed).asarray(seed)[..., None], np.arange(2))
+
+
+def key_of(words: Array) -> jax.Array:
+    return jax.random.wrap_key_data(jnp.asarray(words), impl="threefry2x32")
 
 
 def below(seed: Array, counter: Index, size: Index) -> Array:
@@ -72,23 +88,32 @@ def shuffled(seed: Array, positions: Array, size: Index) -> Array:
     sort, so its cost follows the positions asked for, and `size` may be traced.
     """
     xp = namespace(positions)
+    size, rounds = xp.asarray(size, np.int32), np.arange(_SHUFFLE_ROUNDS)
+    shape = np.broadcast_shapes(*map(np.shape, (seed, positions, size)))
+    positions = xp.broadcast_to(positions, shape).astype(np.int32)
 
     def swap_or_not(position: Array, pivot: Array, coins: Array) -> Array:
-        partner = xp.where(position <= pivot, pivot - position, pivot + size - position)
-        coin = fold(coins, xp.maximum(position, partner))
-        return xp.where(coin >> 31, partner, position).astype(position.dtype)
+        # Shifts and masks, because NumPy's `where` is slow on a random condition.
+        partner = pivot - position
+        partner += (partner >> 31) & size
+        pair = xp.maximum(position, partner).view(np.uint32)
+        # The top bit of that fold, which the end of `_mix` would not change.
+        is_heads = _scramble(coins + pair * _GOLDEN).view(np.int32) >> 31
+        return position + ((partner - position) & is_heads)
 
     def of_round(number: Index) -> tuple[Array, Array]:
-        return below(seed, 2 * number, size), fold(seed, 2 * number + 1)
+        """Its pivot, and the part of `fold(its seed, pair)` that is the same for every pair."""
+        return below(seed, 2 * number, size), _mix(fold(seed, 2 * number + 1)) + _GOLDEN
 
-    if xp is np:
-        for number in range(_SHUFFLE_ROUNDS):
-            positions = swap_or_not(positions, *of_round(number))
-        return positions
-    if jnp.ndim(seed) or jnp.ndim(size):
-        return jax.lax.fori_loop(
-            0, _SHUFFLE_ROUNDS, lambda n, at: swap_or_not(at, *of_round(n)), positions
-        )
-    # Worked out ahead, or a compiler may do each round's division again for every position.
-    rounds = of_round(jnp.arange(_SHUFFLE_ROUNDS))
-    return jax.lax.scan(lambda at, round_: (swap_or_not(at, *round_), None), positions, rounds)[0]
+    if shape in (np.shape(seed), np.shape(size)):
+        # Every position has a shuffle of its own, so all rounds' numbers would fill the memory.
+        return _fold_rounds(lambda at, n: swap_or_not(at, *of_round(n)), positions, rounds)
+    ahead = of_round(rounds.reshape(-1, *[1] * len(shape)))
+    return _fold_rounds(lambda at, numbers: swap_or_not(at, *numbers), positions, ahead)
+
+
+def _fold_rounds(step: Callable[[Array, Any], Array], positions: Array, rounds: Any) -> Array:
+    if namespace(positions) is jnp:
+        return jax.lax.scan(lambda at, each: (step(at, each), None), positions, rounds)[0]
+    each = zip(*rounds, strict=True) if isinstance(rounds, tuple) else rounds
+    return functools.reduce(step, each, positions)

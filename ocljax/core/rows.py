@@ -11,7 +11,7 @@ from ocljax.core.errors import InputError
 
 PyTree: TypeAlias = Any
 Scalar: TypeAlias = jax.Array | float
-Index: TypeAlias = jax.Array | int
+Index: TypeAlias = jax.Array | np.ndarray | np.integer | int
 Array: TypeAlias = Any
 """A JAX array inside a program, or a NumPy array on the host."""
 
@@ -31,13 +31,23 @@ def device_dtype(value: Any) -> np.dtype:
     return np.dtype({bool: np.bool_, int: np.int32, float: np.float32}[type(value)])
 
 
-def lookup(values: jax.Array, positions: Index, fill: int = 0) -> jax.Array:
+def lookup(values: Array, positions: Index, fill: int = 0) -> Array:
     """`values[positions]`, with `fill` at padding and past the end."""
-    return (
-        jnp.asarray(values)
-        .at[positions]
-        .get(mode="fill", fill_value=fill, wrap_negative_indices=False)
-    )
+    xp = namespace(values, positions)
+    inside = xp.asarray((positions >= 0) & (positions < len(values)))
+    found = xp.take(values, positions, axis=0, mode="clip")
+    inside = inside.reshape(inside.shape + (1,) * (found.ndim - inside.ndim))
+    return xp.where(inside, found, found.dtype.type(fill))
+
+
+def put(values: Array, positions: Array, new: Array) -> Array:
+    """A copy of `values` with `new` at `positions`, of which padding is left out."""
+    if namespace(values, positions, new) is np:
+        values, inside = values.copy(), (positions >= 0) & (positions < len(values))
+        values[positions[inside]] = new[inside]
+        return values
+    values, new = jnp.asarray(values), jnp.asarray(new).astype(values.dtype)
+    return values.at[positions].set(new, mode="drop", wrap_negative_indices=False)
 
 
 def ceil_div(numerator: Any, denominator: Any) -> Any:
@@ -50,7 +60,7 @@ class Batch:
     """A fixed number of rows, some of which may be padding.
 
     Attributes:
-        x: The inputs: an array or a pytree of arrays, rows first.
+        x: The inputs: an array or a pytree of arrays, rows first. In a plan, the rows' ids.
         y: Class numbers, or standardised targets. Zero in rows without a label.
         mask: False for padding.
         pseudo: True where `y` is a pseudo-label.
@@ -60,9 +70,9 @@ class Batch:
     """
 
     x: PyTree
-    y: jax.Array
-    mask: jax.Array
-    pseudo: jax.Array
+    y: Array
+    mask: Array
+    pseudo: Array
     payload: PyTree = None
     row_ids: jax.Array | None = None
 
@@ -95,17 +105,4 @@ class Batch:
             if getattr(self, name) is None or getattr(other, name) is None
         }
         halves = (replace(half, **lacking) for half in (self, other))
-        joined = jax.tree.map(lambda *leaves: jnp.concatenate(leaves), *halves)
-        vars(joined)["_halves"] = (self, other)
-        return joined
-
-    def place_of(self, part: "Batch") -> int | None:
-        """The row at which the very inputs of `part` begin, if this is it or was joined from it."""
-        if self.x is part.x:
-            return 0
-        start = 0
-        for half in vars(self).get("_halves", ()):
-            if (inside := half.place_of(part)) is not None:
-                return start + inside
-            start += len(half.mask)
-        return None
+        return jax.tree.map(lambda *leaves: jnp.concatenate(leaves), *halves)

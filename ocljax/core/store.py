@@ -10,18 +10,13 @@ from ocljax.core.host_rows import Streamed, are_sound
 from ocljax.core.rows import PADDING, Array, Batch, PyTree, lookup
 
 
-class UnplannedReadError(Exception):
-    """A program asks a block for rows that were not planned for it."""
-
-
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Store:
     """A data set addressed by row number.
 
     Attributes:
-        x: An array or a pytree of arrays on the device, or `Streamed` rows on the host. With
-            None, a row's input is its id.
+        x: An array or a pytree of arrays on the device, or `Streamed` rows on the host.
         known: False where a row has no target.
         batch_sharding: How a batch's rows are spread over devices, in a data-parallel run.
         held: If `x` is only a block of the rows, their ids, in order.
@@ -44,8 +39,6 @@ class Store:
         if self.is_streamed:
             shares = self._in_shares(ids)
             x = self._on_each_device(self.x.take)(shares)[: len(ids)]
-        elif self.x is None:
-            x = ids
         else:
             places = ids if self.held is None else self._places(ids)
             x = jax.tree.map(lambda leaf: lookup(leaf, places), self.x)
@@ -53,11 +46,6 @@ class Store:
             x = jax.lax.with_sharding_constraint(x, self.batch_sharding)
         mask = (ids >= 0) & are_sound(x) if self.skips else ids >= 0
         return Batch(x, jnp.zeros(ids.shape, self.y.dtype), mask, jnp.zeros(ids.shape, bool))
-
-    def announce(self, ids: jax.Array) -> None:
-        """Say that these rows will be asked for soon, if that is of any use."""
-        if self.is_streamed:
-            self._on_each_device(self.x.announce)(self._in_shares(ids))
 
     def example(self) -> PyTree:
         """The inputs of one row of zeros, to initialise a model with."""

@@ -4,12 +4,11 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from ocljax.core.errors import InputError
 from ocljax.core.pools import Span
-from ocljax.core.rows import Array, Index, PyTree
+from ocljax.core.rows import Array, Index, PyTree, namespace
 from ocljax.core.store import Store
 from ocljax.core.task import Task
 
@@ -28,9 +27,8 @@ class Parts:
 
     def span(self, first: Index, stop: Index | None = None, hidden: bool = False) -> Span:
         """Part `first`, or the parts from it up to `stop`. Parts that do not exist are empty."""
-        offsets = jnp.asarray(self.offsets)
-        start = offsets[jnp.clip(first, 0, self.count)]
-        end = offsets[jnp.clip(first + 1 if stop is None else stop, 0, self.count)]
+        xp, stop = namespace(self.offsets, first, stop), first + 1 if stop is None else stop
+        start, end = (xp.take(self.offsets, part, mode="clip") for part in (first, stop))
         return Span(self.ids, start, end - start, hidden)
 
     def rows(self, first: int, stop: int | None = None) -> Array:

@@ -13,6 +13,14 @@ from ocljax.core.rows import PyTree, Scalar
 _SMALL = 2**17
 
 
+def by_name(tree: PyTree, prefix: str = "") -> dict[str, Any]:
+    """The leaves, named by their paths."""
+    return {
+        prefix + jax.tree_util.keystr(path, simple=True, separator="/"): leaf
+        for path, leaf in jax.tree.leaves_with_path(tree)
+    }
+
+
 def divide_or_zero(tree: PyTree, divisor: Scalar) -> PyTree:
     """`tree / divisor`, or zeros when the divisor is not positive."""
     safe = jnp.where(divisor > 0, divisor, jnp.inf)

@@ -6,7 +6,6 @@ from pathlib import Path
 import numpy as np
 
 from ocljax.config.suitability import check_suits
-from ocljax.config.tabular import completed, tabular_request
 from ocljax.core.errors import InputError
 from ocljax.core.mixed_rows import without_columns
 from ocljax.core.task import Task
@@ -35,9 +34,8 @@ from ocljax.runner import Callback
 def make_first_version(folder: StateFolder, settings: Settings, callback: Callback | None) -> Event:
     batch, version, notes = _store_first_batch(folder, settings)
     classes = version.encoder.target.classes
-    config = completed(
-        settings.config, Task(None if classes is None else len(classes)), version.encoder
-    )
+    task = Task(None if classes is None else len(classes))
+    config = settings.config.completed(task, version.encoder)
     settings = dataclasses.replace(settings, config=config)
     checked([], settings.live, version.encoder)
     store_settings(folder, settings)
@@ -90,7 +88,7 @@ def _store_first_batch(
     fitting = np.flatnonzero(np.isin(names, ["train", "regression_train"]))
     how = rows.encoding(fitting)
     if rows.roles.image is None:
-        encoder, notes = rows.fit(fitting, tabular=tabular_request(config.model))
+        encoder, notes = rows.fit(fitting, tabular=config.model.entry.recipe.encoding(config.model))
         x, _, encoder, _ = encoded(rows.frame, encoder, config, how)
     elif rows.features and isinstance(encoder.inputs, Images):
         encoder, notes = rows.fit_beside(encoder.inputs, fitting)

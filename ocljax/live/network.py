@@ -20,10 +20,11 @@ from ocljax.core.host_rows import HostRows
 from ocljax.core.model import Weights
 from ocljax.core.rows import PyTree, ceil_div
 from ocljax.core.task import Task
+from ocljax.core.trees import by_name
 from ocljax.live.records import Version
 from ocljax.live.state_folder import StateFolder
 from ocljax.protocols.scoring import SCORING_BATCHES
-from ocljax.storage.arrays import by_name, filled
+from ocljax.storage.arrays import filled
 from ocljax.storage.program_cache import use_program_cache
 from ocljax.streams.arrays import assemble
 from ocljax.streams.split import Split

@@ -9,6 +9,7 @@ import numpy as np
 from ocljax.config.models import build_model
 from ocljax.config.schema import Config
 from ocljax.core.errors import InputError
+from ocljax.core.trees import by_name
 from ocljax.data.dataset import Dataset
 from ocljax.live.network import Network
 from ocljax.live.records import Version
@@ -16,15 +17,15 @@ from ocljax.live.state_folder import StateFolder
 from ocljax.runner import (
     WEIGHTS,
     Callback,
-    Plan,
     Progress,
     RunData,
     Runner,
+    RunSpec,
     Snapshot,
-    Trained,
-    make_plan,
+    TrainedRun,
+    make_spec,
 )
-from ocljax.storage.arrays import Arrays, by_name, filled, misfit, under
+from ocljax.storage.arrays import Arrays, filled, misfit, under
 
 
 @dataclass(frozen=True)
@@ -46,7 +47,7 @@ class Candidate:
 
 
 def train_first(config: Config, dataset: Dataset, callback: Callback | None) -> Candidate:
-    (trained,) = Runner(callback=callback).train([_plan(config, dataset)], until=0, states=True)
+    (trained,) = Runner(callback=callback).train([_spec(config, dataset)], until=0, states=True)
     first = _candidate(trained)
     if first.diverged:
         raise InputError("The first model's training diverged. Lower initial.optimizer.lr.")
@@ -57,19 +58,19 @@ def train_next(
     folder: StateFolder, parent: Version, serving: Network, dataset: Dataset, tell: Callback | None
 ) -> Candidate:
     """Go on from the serving version, through the stream's last period."""
-    plan, period = _plan(serving.config, dataset), len(dataset.split.train) - 1
+    spec, period = _spec(serving.config, dataset), len(dataset.split.train) - 1
     stored = folder.tensors(f"versions/{parent.number}/method.safetensors")
     weights = under("trained/", stored) or by_name(serving.weights)
     if dataset.task.classes != serving.classes:
         # A new class gets fresh weights beside the old ones.
         init, example = (
-            build_model(plan.config.model, dataset.task.outputs).init,
-            plan.data.host.example(),
+            build_model(spec.config.model, dataset.task.outputs).init,
+            spec.data.host.example(),
         )
-        fresh = jax.device_get(jax.jit(init)(jax.random.key(plan.config.seed), example))
+        fresh = jax.device_get(jax.jit(init)(jax.random.key(spec.config.seed), example))
         weights = by_name(filled(fresh, weights))
     carried = {name: array for name, array in stored.items() if not name.startswith("trained/")}
-    if unmatched := _carried(plan.key.state).keys() ^ carried.keys():
+    if unmatched := _carried(spec.functions.state).keys() ^ carried.keys():
         raise misfit(min(unmatched))
     state = {
         **{WEIGHTS + name: array for name, array in weights.items()},
@@ -86,15 +87,15 @@ def train_next(
 
     start = Snapshot(state, {"position": np.array(period - 1), "scored": np.array(period)})
     (trained,) = Runner(callback=tell and of_this_period).train(
-        [plan], {plan.id: start}, states=True
+        [spec], {spec.id: start}, states=True
     )
     return _candidate(trained)
 
 
-def _plan(config: Config, dataset: Dataset) -> Plan:
+def _spec(config: Config, dataset: Dataset) -> RunSpec:
     # The rows that a user has labelled are the ones that are revealed.
     config = dataclasses.replace(config, protocol=config.protocol.but(alpha=1.0))
-    return make_plan(config, RunData(dataset))
+    return make_spec(config, RunData(dataset))
 
 
 def _carried(state: Arrays) -> Arrays:
@@ -103,14 +104,14 @@ def _carried(state: Arrays) -> Arrays:
     return {name: x for name, x in arrays.items() if name.partition("/")[0] in ("extra", "memory")}
 
 
-def _candidate(trained: Trained) -> Candidate:
-    plan, state, stream = trained.plan, trained.snapshot.state, trained.plan.data.host
+def _candidate(trained: TrainedRun) -> Candidate:
+    spec, state, stream = trained.spec, trained.snapshot.state, trained.spec.data.host
     method = _carried(state)
-    if not plan.key.method.serves_what_it_trains:
+    if not spec.functions.method.serves_what_it_trains:
         method |= {f"trained/{name}": array for name, array in under(WEIGHTS, state).items()}
     scaling = (stream.target_mean.item(), stream.target_scale.item())
-    weights = filled(plan.key.served, trained.served)
-    network = Network(plan.config, stream.task.classes, weights, scaling)
+    weights = filled(spec.functions.served, trained.served)
+    network = Network(spec.config, stream.task.classes, weights, scaling)
     return Candidate(
         network, method, int(state["learning/updates"]), bool(state["learning/diverged_at"] >= 0)
     )

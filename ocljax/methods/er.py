@@ -7,7 +7,7 @@ import jax
 
 from ocljax.core.draws import Epoch, Sample
 from ocljax.core.learner import Learner, TrainState
-from ocljax.core.method import Batches, Method, Updated
+from ocljax.core.method import Batches, GivesOutputs, Method, UpdatedWithOutputs
 from ocljax.core.settings import Epochs, Only, Ratio, checked
 
 NEW_AND_REPLAY = {"new": Epoch(), "replay": Sample("retention")}
@@ -25,10 +25,12 @@ def er(epochs: Epochs = 10, steps: Annotated[Ratio, Only("realtime")] = 1) -> Me
         steps: Updates a trained batch, each with a fresh replay draw. It may be a fraction.
     """
 
+    @GivesOutputs
     def update(
         learner: Learner, state: TrainState, extra: None, batches: Batches, key: jax.Array
-    ) -> Updated:
-        state, loss = learner.step(state, batches["new"].join(batches["replay"]), key)
-        return state, extra, {"loss": loss}
+    ) -> UpdatedWithOutputs:
+        new = batches["new"]
+        state, loss, outputs = learner.step_with_outputs(state, new.join(batches["replay"]), key)
+        return state, extra, {"loss": loss}, outputs[: len(new.mask)]
 
     return Method(update=update, draws=NEW_AND_REPLAY, epochs=epochs, steps=Fraction(steps))

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 
 from ocljax.core.errors import InputError
 from ocljax.core.learner import Learner, TrainState
-from ocljax.core.method import Batches, Method, Updated
+from ocljax.core.method import Batches, GivesOutputs, Method, UpdatedWithOutputs
 from ocljax.core.settings import Epochs, checked
 from ocljax.methods.er import NEW_AND_REPLAY
 
@@ -26,9 +26,10 @@ def er_ace(epochs: Epochs = 10) -> Method:
             raise InputError("ER-ACE masks classes, and a regression has none. Use er instead.")
         return learner.initial_classes
 
+    @GivesOutputs
     def update(
         learner: Learner, state: TrainState, seen: jax.Array, batches: Batches, key: jax.Array
-    ) -> Updated:
+    ) -> UpdatedWithOutputs:
         new, replay = batches["new"], batches["replay"]
         present = learner.task.classes_in(new)
 
@@ -39,7 +40,8 @@ def er_ace(epochs: Epochs = 10) -> Method:
                 learner.task.loss(on_replay, replay.y)
             )
 
-        state, loss = learner.step(state, new.join(replay), key, loss=asymmetric_loss)
-        return state, seen | present, {"loss": loss}
+        batch = new.join(replay)
+        state, loss, outputs = learner.step_with_outputs(state, batch, key, loss=asymmetric_loss)
+        return state, seen | present, {"loss": loss}, outputs[: len(new.mask)]
 
     return Method(init=init, update=update, draws=NEW_AND_REPLAY, epochs=epochs)

@@ -7,7 +7,7 @@ import jax
 
 from ocljax.core.draws import Draw, Epoch, Sample
 from ocljax.core.learner import Learner, TrainState
-from ocljax.core.method import Batches, Method, Updated
+from ocljax.core.method import Batches, GivesOutputs, Method, Updated, UpdatedWithOutputs
 from ocljax.core.rows import Batch
 from ocljax.core.settings import Epochs, Ratio, Size, checked
 
@@ -39,7 +39,15 @@ def nbo(epochs: Epochs = 10) -> Method:
     Args:
         epochs: Passes over each period's rows, under OCL-PDS.
     """
-    return Method(update=_update, epochs=epochs)
+
+    @GivesOutputs
+    def update(
+        learner: Learner, state: TrainState, extra: None, batches: Batches, key: jax.Array
+    ) -> UpdatedWithOutputs:
+        state, loss, outputs = learner.step_with_outputs(state, batches["new"], key)
+        return state, extra, {"loss": loss}, outputs
+
+    return Method(update=update, epochs=epochs)
 
 
 @checked

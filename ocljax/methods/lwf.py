@@ -9,6 +9,7 @@ import optax
 from ocljax.core.learner import Learner, TrainState
 from ocljax.core.method import Batches, Method, Updated
 from ocljax.core.model import Weights
+from ocljax.core.rows import Array
 from ocljax.core.settings import Epochs, Only, Positive, Share, Size, Strength, checked
 from ocljax.methods.er import NEW_AND_REPLAY
 
@@ -56,7 +57,7 @@ def lwf(
         teacher, student = log_probabilities(taught), log_probabilities(outputs)
         return jnp.where(classes, jnp.exp(teacher) * (teacher - student), 0).sum(-1)
 
-    def copy(state: TrainState, seen: jax.Array, active: bool, renew_at: jax.Array) -> Teacher:
+    def copy(state: TrainState, seen: jax.Array, active: bool, renew_at: Array) -> Teacher:
         return Teacher(state.weights, seen, jnp.bool(active), renew_at)
 
     def init(learner: Learner, state: TrainState) -> LwFState:

@@ -1,13 +1,13 @@
 """MIR (Aljundi et al., 2019) and MaxLoss: replay the rows that a step on new data would hurt."""
 
 from collections.abc import Callable
-from typing import Literal
 
 import jax
 import jax.numpy as jnp
 
 from ocljax.core.draws import Epoch, Sample
 from ocljax.core.learner import Learner, TrainState
+from ocljax.core.memory import Eviction
 from ocljax.core.method import Batches, Method, Updated
 from ocljax.core.settings import Epochs, Size, checked
 
@@ -44,7 +44,7 @@ def _selective_replay(
     score: Callable[[jax.Array, jax.Array], jax.Array],
     epochs: int,
     kr_size: int,
-    memory: Literal["fifo", "reservoir"],
+    memory: Eviction,
 ) -> Method:
     def update(
         learner: Learner, state: TrainState, extra: None, batches: Batches, key: jax.Array

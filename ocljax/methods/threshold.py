@@ -11,7 +11,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ocljax.core.draws import Epoch
 from ocljax.core.learner import Learner, TrainState
 from ocljax.core.method import Batches, Method, Updated, wrap
 from ocljax.core.model import Weights
@@ -30,7 +29,6 @@ def with_threshold(
     base: Method, aim: Aim, shift: Callable[[Weights, jax.Array], Weights]
 ) -> Method:
     """`base`, serving `shift(weights, offsets)` with the offsets that were best by `aim`."""
-    name = next(name for name, draw in base.draws.items() if isinstance(draw, Epoch))
 
     def init(learner: Learner, state: TrainState) -> PyTree:
         each = jnp.zeros((len(_TAUS), learner.task.outputs))
@@ -39,7 +37,7 @@ def with_threshold(
     def update(
         learner: Learner, state: TrainState, extra: PyTree, batches: Batches, key: jax.Array
     ) -> Updated:
-        (inner, counts), batch = extra, batches[name]
+        (inner, counts), batch = extra, batches[base.epoch_name]
         # Before the step, so that in real time these rows are new to the model.
         outputs = learner.outputs(base.serve(state, inner), batch)
         classes, counted = jnp.arange(outputs.shape[1]), (batch.mask & ~batch.pseudo)[:, None]

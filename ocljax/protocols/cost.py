@@ -17,7 +17,7 @@ from ocljax.core.rows import PyTree
 from ocljax.core.settings import Size, checked
 from ocljax.core.stream import Stream
 from ocljax.methods.er import er
-from ocljax.protocols.learning import Trainer
+from ocljax.protocols.trainer import Trainer
 
 
 @dataclasses.dataclass(frozen=True)

@@ -12,22 +12,28 @@ from ocljax.core.method import Method
 from ocljax.core.model import Model, Weights
 from ocljax.core.pools import Pools
 from ocljax.core.randomness import fold
-from ocljax.core.rows import Array, Index, PyTree, ceil_div
+from ocljax.core.rows import Array, Index
 from ocljax.core.settings import Epochs, Size, checked
 from ocljax.core.stream import Stream
 from ocljax.methods.erm import nbo
-from ocljax.protocols.learning import Learning, Schedule, Trainer
-from ocljax.protocols.loop import NO_LIMIT, stop_after
-from ocljax.protocols.protocol import Protocol, report
+from ocljax.protocols.epochs import EpochChunk, phase_length, plan_epochs, run_epochs
+from ocljax.protocols.protocol import TRACED_ROOM, Position, Prepared, Protocol, report
 from ocljax.protocols.recorder import Log, Recorder, Report, Scoring
+from ocljax.protocols.trainer import Schedule, Trainer, TrainerState
 
 _INITIAL_LANE = 2
 
 
 class InitialState(NamedTuple):
-    learning: Learning
+    learning: TrainerState
     cursor: jax.Array
     seed: Array = None
+
+
+class InitialChunk(NamedTuple):
+    epochs: EpochChunk
+    length: Array
+    after: Position
 
 
 def _pools(stream: Stream) -> Pools:
@@ -38,30 +44,31 @@ def _pools(stream: Stream) -> Pools:
 class InitialTraining(Protocol):
     """`fit` in pieces, for a host that reports progress or saves between them."""
 
-    def prepare(self, seed: Array, stream: Stream) -> dict[str, PyTree]:
+    def prepare(self, seed: Array, stream: Stream) -> Prepared:
         return {"seed": fold(seed, _INITIAL_LANE)}
 
     def start(self, stream: Stream, weights: Weights) -> InitialState:
         return InitialState(self.trainer.init(stream, weights), jnp.int32(0))
 
+    def plan(
+        self, position: Position, prepared: Prepared, stream: Stream, budget: Index, room: int
+    ) -> InitialChunk:
+        pools, start = _pools(stream), position["cursor"]
+        between = start, start + budget
+        epochs = plan_epochs(self.trainer, stream.store, pools, prepared["seed"], between, room)
+        after = {"cursor": start + epochs.updates.size}
+        return InitialChunk(epochs, phase_length(self.trainer, pools), after)
+
     def run_chunk(
-        self, state: InitialState, stream: Stream, position: Index, budget: Index
+        self, state: InitialState, stream: Stream, chunk: InitialChunk
     ) -> tuple[InitialState, Report]:
-        steps = self.trainer.steps(_pools(stream))
-        stop = jnp.minimum(stop_after(state.cursor, budget), steps)
-        learning = self.trainer.run_epochs(
-            self.trainer.learner(stream),
-            state.learning,
-            stream.store,
-            _pools(stream),
-            state.seed,
-            (state.cursor, stop),
-        )
-        return state._replace(learning=learning, cursor=stop), report(learning, steps=steps)
+        learner = self.trainer.learner(stream)
+        learning = run_epochs(self.trainer, learner, state.learning, stream.store, chunk.epochs)
+        state = state._replace(learning=learning, cursor=chunk.after["cursor"])
+        return state, report(learning, steps=chunk.length)
 
     def updates(self, stream: Stream) -> int:
-        epoch = ceil_div(stream.extent.initial, self.trainer.batch_size)
-        return int(self.trainer.method.epochs * epoch)
+        return int(phase_length(self.trainer, _pools(stream)))
 
     def recorder(self, stream: Stream, scoring: Scoring) -> Recorder:
         return InitialRecorder(stream, scoring)
@@ -133,7 +140,13 @@ def fit(
 
     @jax.jit
     def train(key: jax.Array, stream: Stream, weights: Weights) -> Weights:
+        def next_chunk(state: InitialState) -> InitialState:
+            chunk = training.plan_traced(state, stream, TRACED_ROOM, TRACED_ROOM)
+            return training.run_chunk(state, stream, chunk)[0]
+
+        length = phase_length(training.trainer, _pools(stream))
         state = training.init(key, stream, weights)
-        return training.run_chunk(state, stream, 0, NO_LIMIT)[0].learning.train.weights
+        state = jax.lax.while_loop(lambda state: state.cursor < length, next_chunk, state)
+        return state.learning.train.weights
 
     return train(key, stream, model.start(key, stream.example()))

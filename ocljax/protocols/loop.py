@@ -1,28 +1,115 @@
-"""The compiled loop that every protocol runs in."""
+"""A plan is a list of steps, and one loop runs them.
 
+Which rows a step reads depends on the seed, and not on the model. So steps are planned ahead, as
+arrays with one entry a step: by NumPy for the runner, or by the same code under a user's `jit`.
+"""
+
+import math
 from collections.abc import Callable
-from typing import TypeVar
+from functools import partial
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from ocljax.core.model import Weights
-from ocljax.core.rows import Index, PyTree, ceil_div
+from ocljax.core.rows import PADDING, Array, PyTree, ceil_div, namespace
 from ocljax.core.store import Store
 
-Carry = TypeVar("Carry")
+State = TypeVar("State")
 
-NO_LIMIT = 2**31 - 1
-CHUNK, AHEAD = 64, 2
-_FIXED_STEPS = 16
+_MASKED_STEPS = 16
 _SMALL_BYTES = 2**22
 
 
-def has_fixed_loops(store: Store, weights: Weights) -> bool:
-    """Whether inner loops should have a fixed length, with their spare turns masked.
+class Steps(NamedTuple):
+    """The first `size` entries of the arrays in `each` are the steps to take."""
 
-    A GPU makes the host wait at each turn of any other loop. That matters only where a step takes
-    microseconds, and there a few wasted steps do not.
+    each: PyTree
+    size: Array
+
+    @property
+    def room(self) -> int:
+        return len(jax.tree.leaves(self.each)[0])
+
+
+def step_numbers(first: Array, count: Array, room: int) -> Array:
+    """The steps to plan. NumPy needs only those that are taken, where JAX needs a fixed shape."""
+    if namespace(first, count) is jnp:
+        return first + jnp.arange(room, dtype=np.int32)
+    return np.arange(first, first + max(count, 1), dtype=np.int32)
+
+
+def planned(each: PyTree, count: Array, room: int) -> Steps:
+    """What was planned for `step_numbers`, in the shapes and types that a program takes."""
+
+    def padded(array: np.ndarray) -> np.ndarray:
+        dtype = {"i": np.int32, "f": np.float32}.get(array.dtype.kind, array.dtype)
+        whole = np.full((room, *array.shape[1:]), PADDING * (array.dtype.kind == "i"), dtype)
+        whole[:count] = array[:count]
+        return whole
+
+    if namespace(count) is jnp:
+        return Steps(each, count)
+    return Steps(jax.tree.map(padded, each), np.int32(count))
+
+
+def run_steps(
+    step: Callable[[State, PyTree], tuple[State, PyTree]],
+    state: State,
+    steps: Steps,
+    *,
+    blank: PyTree = None,
+    static: bool = False,
+    masked: bool = False,
+) -> tuple[State, PyTree]:
+    """`jax.lax.scan(step, state, steps.each)`, which stops after `steps.size`.
+
+    Args:
+        blank: Zeros in the shapes of a step's outputs, if it has any.
+        static: Whether the loop's length is `steps.room`, and not traced.
+        masked: Whether to take steps past the size and drop their results. See `masks_steps`.
+    """
+
+    def guarded(state: State, numbered: tuple[Array, PyTree]) -> tuple[State, PyTree]:
+        is_live, planned = numbered[0] < steps.size, numbered[1]
+        if not masked:
+            return jax.lax.cond(is_live, lambda: step(state, planned), lambda: (state, blank))
+        new, outputs = step(state, planned)
+        return kept_if(is_live, new, state), outputs
+
+    if static:
+        return _scan(guarded, state, (jnp.arange(steps.room), steps.each))
+    stride = math.gcd(_MASKED_STEPS, steps.room) if masked else 1
+
+    def run_stride(number: jax.Array, carry: tuple[State, PyTree]) -> tuple[State, PyTree]:
+        at: Any = {"start_index": number * stride, "axis": 0, "allow_negative_indices": False}
+        read = partial(jax.lax.dynamic_slice_in_dim, slice_size=stride, **at)
+        each = jax.tree.map(read, steps.each)
+        if masked:
+            state, outputs = _scan(guarded, carry[0], (number * stride + jnp.arange(stride), each))
+        else:
+            state, outputs = _scan(step, carry[0], each)
+        write = partial(jax.lax.dynamic_update_slice_in_dim, **at)
+        return state, jax.tree.map(write, carry[1], outputs)
+
+    outputs = jax.tree.map(lambda x: jnp.broadcast_to(x, (steps.room, *x.shape)), blank)
+    return jax.lax.fori_loop(0, ceil_div(steps.size, stride), run_stride, (state, outputs))
+
+
+def _scan(step: Callable, state: State, each: PyTree) -> tuple[State, PyTree]:
+    """A single step needs no loop, and is then traced and compiled sooner."""
+    if len(jax.tree.leaves(each)[0]) != 1:
+        return jax.lax.scan(step, state, each)
+    state, outputs = step(state, jax.tree.map(lambda x: x[0], each))
+    return state, jax.tree.map(lambda x: x[None], outputs)
+
+
+def masks_steps(store: Store, weights: Weights) -> bool:
+    """Whether to take a few spare steps, so that the count of steps is checked less often.
+
+    A GPU waits for the host at each check, which takes longer than a small model's step.
     """
     if jax.default_backend() == "cpu" or store.is_streamed:
         return False
@@ -30,61 +117,5 @@ def has_fixed_loops(store: Store, weights: Weights) -> bool:
     return is_table and 4 * sum(x.size for x in jax.tree.leaves(weights)) <= _SMALL_BYTES
 
 
-def kept_if(is_live: jax.Array, new: Carry, old: Carry) -> Carry:
+def kept_if(is_live: Array, new: State, old: State) -> State:
     return jax.tree.map(lambda a, b: a if a is b else jnp.where(is_live, a, b), new, old)
-
-
-def run_steps(
-    plan: Callable[[jax.Array], PyTree],
-    body: Callable[[Carry, jax.Array, PyTree], Carry],
-    carry: Carry,
-    start: Index,
-    stop: Index,
-    *,
-    announce: Callable[[Carry, PyTree], None] | None = None,
-    fixed: bool = False,
-) -> Carry:
-    """`carry = body(carry, step, plan(step))` for each step from `start` up to `stop`.
-
-    Plans are made a chunk at a time, which is far cheaper than one by one. Both bounds are
-    traced, so one program serves every length, and steps past `stop` cost nothing.
-
-    Args:
-        announce: Is shown each plan `AHEAD` steps early, so that streamed rows can be read in time.
-        fixed: See `has_fixed_loops`.
-    """
-    size = _FIXED_STEPS if fixed else CHUNK
-
-    def run_chunk(number: jax.Array, carry: Carry) -> Carry:
-        first = start + number * size
-        steps = first + jnp.arange(size + AHEAD * bool(announce))
-        plans = jax.vmap(plan)(steps)
-
-        def run_masked(carry: Carry, planned: PyTree) -> tuple[Carry, None]:
-            return kept_if(planned[0] < stop, body(carry, *planned), carry), None
-
-        if fixed:
-            return jax.lax.scan(run_masked, carry, (steps, plans))[0]
-
-        def run_step(i: jax.Array, carry: Carry) -> Carry:
-            if announce:
-                announce(carry, jax.tree.map(lambda leaf: leaf[i + AHEAD], plans))
-            return body(carry, first + i, jax.tree.map(lambda leaf: leaf[i], plans))
-
-        return jax.lax.fori_loop(0, jnp.minimum(stop - first, CHUNK), run_step, carry)
-
-    return jax.lax.fori_loop(0, ceil_div(jnp.asarray(stop - start), size), run_chunk, carry)
-
-
-def count_after(count: jax.Array, earlier: jax.Array) -> jax.Array:
-    """`count`, which is not negative, in a form that must wait for the scalar `earlier`.
-
-    A loop of that length can then overwrite what `earlier` was computed from. Without the wait,
-    XLA gives the loop a copy, and a CPU ignores `optimization_barrier`.
-    """
-    return jnp.maximum(count, -(earlier > 0).astype(count.dtype))
-
-
-def stop_after(cursor: jax.Array, budget: Index) -> jax.Array:
-    """`cursor + budget`, without overflow."""
-    return cursor + jnp.minimum(budget, NO_LIMIT - cursor)

@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 
 from ocljax.core.errors import InputError
-from ocljax.core.memory import RULES, MemoryRule, put
+from ocljax.core.memory import Eviction, MemoryRule
 from ocljax.core.method import Batches, Method
-from ocljax.core.rows import Array, PyTree, lookup
+from ocljax.core.rows import PADDING, Array, PyTree, lookup, put
 
 
 class Memory(NamedTuple):
@@ -29,16 +29,19 @@ class Memory(NamedTuple):
     def payload_at(self, places: jax.Array) -> PyTree:
         return jax.tree.map(lambda table: lookup(table, places), self.payload)
 
-    def with_payload(self, places: jax.Array, payload: PyTree) -> "Memory":
-        def stored(table: jax.Array, values: jax.Array) -> jax.Array:
-            return put(table, places, jnp.asarray(values, table.dtype))
-
-        return self._replace(payload=jax.tree.map(stored, self.payload, payload))
+    def with_payload(self, places: Array, payload: PyTree) -> "Memory":
+        tables = jax.tree.map(lambda table, new: put(table, places, new), self.payload, payload)
+        return self._replace(payload=tables)
 
 
-def rule_for(method: Method, eviction: str | None) -> MemoryRule:
+def empty_memory(rule: Eviction | MemoryRule, capacity: int) -> Memory:
+    rule_state = rule.init(capacity) if isinstance(rule, MemoryRule) else None
+    return Memory(jnp.full(capacity, PADDING, jnp.int32), rule_state)
+
+
+def rule_for(method: Method, eviction: Eviction | None) -> Eviction | MemoryRule:
     if not isinstance(method.memory, MemoryRule):
-        return RULES[eviction or method.memory]
+        return eviction or method.memory
     if eviction is not None:
         raise InputError("This method chooses what its memory keeps. Remove protocol.eviction.")
     return method.memory

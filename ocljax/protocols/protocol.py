@@ -1,24 +1,41 @@
 """What every kind of training offers: to a user's own loop, and to the runner."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
 
-from ocljax.core.memory import MemoryRule
 from ocljax.core.model import Weights
 from ocljax.core.randomness import seed_of
 from ocljax.core.rows import Array, Index, PyTree
 from ocljax.core.stream import Stream
-from ocljax.protocols.learning import Learning, Trainer
+from ocljax.core.trees import by_name
 from ocljax.protocols.recorder import Recorder, Report, Scoring
+from ocljax.protocols.trainer import Trainer, TrainerState
+
+Prepared: TypeAlias = Mapping[str, PyTree]
+"""The fields of a state that follow from the seed and the data, and never change."""
+
+Position: TypeAlias = dict[str, Array]
+"""The few arrays of a state that say which rows come next, by name."""
+
+_COUNTERS = ("job", "period", "fold", "cursor")
+_CHOSEN_ROWS = ("memory/ids", "memory/offered", "guesses/ids", "guesses/labels", "guesses/size")
+
+TRACED_ROOM = 64
+"""The steps that are planned at once under a user's `jit`."""
 
 
 @dataclass(frozen=True)
 class Protocol(ABC):
-    """Pure functions over a state, which is a named tuple with a `learning` field."""
+    """Pure functions over a state, which is a named tuple with a `learning` field.
+
+    Training alternates two of them: `plan` chooses the rows of the next chunk of steps, and
+    `run_chunk` takes those steps.
+    """
 
     trainer: Trainer
 
@@ -31,18 +48,25 @@ class Protocol(ABC):
         return self.trainer.serve(state.learning)
 
     @abstractmethod
-    def prepare(self, seed: Array, stream: Stream) -> dict[str, PyTree]:
-        """The state's fields that never change. NumPy arrays give NumPy arrays."""
+    def prepare(self, seed: Array, stream: Stream) -> Prepared:
+        """NumPy arrays give NumPy arrays."""
 
     @abstractmethod
     def start(self, stream: Stream, weights: Weights) -> Any:
-        """The state without those fields. It is what a checkpoint holds."""
+        """The state without its prepared fields. It is what a checkpoint holds."""
 
     @abstractmethod
-    def run_chunk(
-        self, state: Any, stream: Stream, position: Index, budget: Index
-    ) -> tuple[Any, Report]:
-        """Up to `budget` steps from the recorder's `position`, and what the recorder needs."""
+    def plan(
+        self, position: Position, prepared: Prepared, stream: Stream, budget: Index, room: int
+    ) -> Any:
+        """The next chunk: at most `budget` steps, in arrays with `room` for at least as many.
+
+        Its field `after` has the counters that will follow it. NumPy arrays give NumPy arrays.
+        """
+
+    @abstractmethod
+    def run_chunk(self, state: Any, stream: Stream, chunk: Any) -> tuple[Any, Report]:
+        """The state after the chunk, and what the recorder needs."""
 
     @abstractmethod
     def updates(self, stream: Stream) -> int:
@@ -52,29 +76,26 @@ class Protocol(ABC):
     def recorder(self, stream: Stream, scoring: Scoring) -> Recorder:
         """For a host stream."""
 
-    # What a `Rehearsal` needs.
+    def rows_a_step(self, stream: Stream) -> int:
+        """The most that one step reads."""
+        return self.trainer.rows_an_update
 
     @property
-    def knows_its_rows(self) -> bool:
-        """Whether the rows that a step reads follow from the seed, and not from the model."""
-        method = self.trainer.method
-        return not (method.labeller or isinstance(method.memory, MemoryRule))
+    def plans_every_read(self) -> bool:
+        """Whether a chunk names all the rows whose inputs it reads."""
+        return True
 
-    @property
-    def most_in_a_step(self) -> tuple[int, int]:
-        """The updates that one step of `run_chunk` can make, and the batches that it can score."""
-        return 1, 0
-
-    def position(self, state: Any) -> jax.Array:
-        """The `position` for this state's next chunk."""
-        return jnp.int32(0)
-
-    def rows_scored(self, position: Index, after: Any, stream: Stream, most: int) -> jax.Array:
-        """The ids that a chunk of at most `most` steps has predicted, among padding."""
-        return jnp.zeros(0, jnp.int32)
+    def plan_traced(self, state: Any, stream: Stream, budget: Index, room: int) -> Any:
+        position = jax.tree.map(jnp.asarray, position_of(by_name(state)))
+        return self.plan(position, state._asdict(), stream, budget, room)
 
 
-def report(learning: Learning, **more: Array) -> Report:
+def position_of(state: Mapping[str, Array]) -> Position:
+    """From a state's arrays by name."""
+    return {name: state[name] for name in (*_COUNTERS, *_CHOSEN_ROWS) if name in state}
+
+
+def report(learning: TrainerState, **more: Array) -> Report:
     """The few numbers that come back from the device after each chunk."""
     counts = {"updates": learning.updates, "diverged_at": learning.diverged_at}
     return counts | {f"{name}_total": total for name, total in learning.totals.items()} | more

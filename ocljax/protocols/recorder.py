@@ -1,6 +1,6 @@
 """The host's side of a protocol, in NumPy: what to run and score next, the log, and its summary."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -111,6 +111,10 @@ class Recorder:
 
     def has_reached(self, log: Log, share: float) -> bool:
         return log["position"][0] >= self.position_at(share)
+
+    def is_waiting(self, log: Log, position: Mapping[str, np.ndarray]) -> bool:
+        """Whether a run at this position is ahead of the others, and must take no step."""
+        return False
 
     def rows_to_score(self, log: Log) -> np.ndarray | None:
         """The rows that the serving weights must predict before training goes on."""

@@ -10,7 +10,7 @@ from jax.flatten_util import ravel_pytree
 from ocljax.core.model import Model, Weights
 from ocljax.core.rows import PADDING, Array, Index, ceil_div, lookup
 from ocljax.core.stream import Stream
-from ocljax.protocols.loop import AHEAD
+from ocljax.protocols.loop import Steps, run_steps
 from ocljax.protocols.metrics import Scored
 
 Tree = TypeVar("Tree")
@@ -54,21 +54,14 @@ def predict_batches(
 ) -> jax.Array:
     """Predictions for the first `count` of the batches in `ids`, shaped `[batches, rows]`."""
 
-    def fill(i: jax.Array, predictions: jax.Array) -> jax.Array:
-        stream.store.announce(lookup(ids, i + AHEAD, PADDING))
-        return predictions.at[i].set(predict_batch(model, weights, stream, ids[i], keeps_outputs))
+    def step(_: None, ids: jax.Array) -> tuple[None, jax.Array]:
+        return None, predict_batch(model, weights, stream, ids, keeps_outputs)
 
-    return jax.lax.fori_loop(0, count, fill, blank_predictions(stream, ids.shape, keeps_outputs))
+    blank = blank_predictions(stream, ids.shape[1:], keeps_outputs)
+    return run_steps(step, None, Steps(ids, count), blank=blank)[1]
 
 
-def predict(
-    model: Model,
-    weights: Weights,
-    stream: Stream,
-    ids: Tree,
-    batch_size: int,
-    keeps_outputs: bool = False,
-) -> Tree:
+def predict(model: Model, weights: Weights, stream: Stream, ids: Tree, batch_size: int) -> Tree:
     """Predictions for a pytree of id arrays, in one loop that spends nothing on their padding."""
     flat, unravel = ravel_pytree(ids)
     real = flat >= 0
@@ -76,9 +69,7 @@ def predict(
     size = max(1, ceil_div(len(flat), batch_size)) * batch_size
     packed = jnp.full(size, PADDING).at[places].set(flat, mode="drop", wrap_negative_indices=False)
     batches = packed.reshape(-1, batch_size), ceil_div(real.sum(), batch_size)
-    predictions = jax.lax.collapse(
-        predict_batches(model, weights, stream, *batches, keeps_outputs), 0, 2
-    )
+    predictions = predict_batches(model, weights, stream, *batches).ravel()
     return jax.tree.map(lambda at: lookup(predictions, at), unravel(places))
 
 

@@ -10,7 +10,8 @@ import numpy as np
 from ocljax.report.scale import Scale
 from ocljax.results.differences import Difference, difference_of
 from ocljax.results.leaderboard import Spread, Standing, comparable, leaderboard
-from ocljax.results.result import Result, Sweep
+from ocljax.results.result import Result
+from ocljax.results.sweep import Sweep
 
 
 @dataclass(frozen=True)

@@ -21,7 +21,8 @@ from ocljax.report.series import series_of
 from ocljax.report.table import results_table
 from ocljax.report.tasks import task_charts
 from ocljax.report.tradeoffs import tradeoff_charts
-from ocljax.results.result import Result, Sweep, load_result
+from ocljax.results.result import Result
+from ocljax.results.sweep import Sweep, load_result
 from ocljax.storage.files import AnyPath, as_path, write_whole
 
 

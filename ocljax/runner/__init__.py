@@ -1,29 +1,30 @@
 """Carrying out runs.
 
-Read `plan`, `tracing`, `placement`, `programs`, `loop` and `record` in that order. `Runner.train`
-is the one way to train, and the packages above use only the names here.
+A run goes through `sweep`, `spec`, `runner`, `loop`, `programs` and `functions`, in that order, to
+its protocol. `Runner.train` is the one way to train.
 """
 
 from ocljax.runner.data import RunData
-from ocljax.runner.loop import Runner, Trained
-from ocljax.runner.plan import Plan, make_plan, plan_run
+from ocljax.runner.functions import WEIGHTS
+from ocljax.runner.loop import TrainedRun
 from ocljax.runner.programs import unoptimised
 from ocljax.runner.progress import Callback, Progress
 from ocljax.runner.record import make_result
+from ocljax.runner.runner import Runner
 from ocljax.runner.snapshots import Snapshot
-from ocljax.runner.tracing import WEIGHTS
+from ocljax.runner.spec import RunSpec, make_spec, run_spec
 
 __all__ = [
     "WEIGHTS",
     "Callback",
-    "Plan",
     "Progress",
     "RunData",
+    "RunSpec",
     "Runner",
     "Snapshot",
-    "Trained",
-    "make_plan",
+    "TrainedRun",
     "make_result",
-    "plan_run",
+    "make_spec",
+    "run_spec",
     "unoptimised",
 ]

@@ -13,16 +13,16 @@ from ocljax.config.choices import Choice
 from ocljax.config.models import tokenizer_for
 from ocljax.config.schema import Compute, Config
 from ocljax.config.suitability import check_suits
-from ocljax.config.tabular import tabular_request
 from ocljax.core.errors import InputError
 from ocljax.core.host_rows import Streamed
 from ocljax.core.rows import PADDING, ceil_div
 from ocljax.core.store import Store
 from ocljax.core.stream import Extent, Length, Parts, Stream
-from ocljax.data.dataset import Dataset, Request, Tabular
+from ocljax.data.dataset import Dataset
 from ocljax.data.delays import read_delays
+from ocljax.data.request import Request, Tabular
 from ocljax.runner.features import cached_features, feature_width
-from ocljax.runner.placement import Layout, device_bytes
+from ocljax.runner.layout import Layout, device_bytes
 from ocljax.storage.cache import fingerprint_of
 from ocljax.streams.arrays import assemble, mean_and_scale
 from ocljax.streams.split import Split
@@ -293,7 +293,7 @@ class DataCache:
             tokenizer=tokenizer_for(config.model),
             oracle=config.is_oracle,
             delays=config.delay_column,
-            tabular=tabular_request(config.model),
+            tabular=config.model.entry.recipe.encoding(config.model),
         )
         tokens = request.tokenizer.name if request.tokenizer else None
         asked = (request.by_period, request.warmup, tokens, request.oracle, request.tabular)

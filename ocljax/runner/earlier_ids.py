@@ -9,53 +9,55 @@ from ocljax.config.choices import plain
 from ocljax.config.models import commit_of
 from ocljax.core.metrics import Ranking
 from ocljax.core.model import Adapted
-from ocljax.runner.plan import Plan
+from ocljax.runner.spec import RunSpec
 from ocljax.storage.cache import fingerprint_of
 
 _ADDED, _ADDED_TO_DATA = ("python", "revision", "jax"), ("ties", "numeric", "positive")
 _log = logging.getLogger("ocljax")
 
 
-def earlier_ids(plan: Plan) -> tuple[str, str]:
+def earlier_ids(spec: RunSpec) -> tuple[str, str]:
     """Its id in version 0.1, by content and by names. Empty if its result was wrong there."""
-    if _was_corrected(plan):
+    if _was_corrected(spec):
         return "", ""
-    named = {key: part for key, part in plan.by_names.items() if key not in _ADDED}
+    named = {key: part for key, part in spec.by_names.items() if key not in _ADDED}
     data = {key: value for key, value in named["data"].items() if key not in _ADDED_TO_DATA}
-    named["data"] = data | {"content": plan.data.identity}
-    whole = named | ({"code": [plan.traced_content]} if plan.traced_content else {})
+    named["data"] = data | {"content": spec.data.identity}
+    whole = named | ({"code": [spec.traced_content]} if spec.traced_content else {})
     by_content, by_names = (fingerprint_of(json.dumps(x, sort_keys=True)) for x in (whole, named))
-    return by_content, "" if plan.python_content else by_names
+    return by_content, "" if spec.python_content else by_names
 
 
-def _was_corrected(plan: Plan) -> bool:
-    config = plan.config
+def _was_corrected(spec: RunSpec) -> bool:
+    config = spec.config
     if isinstance(config.metric, Ranking) or config.delay_column:
         return True
-    if config.method.name == "retrain":
+    if not spec.has_program:
         return False
-    if plan.key.is_schedule_free or (plan.starts_trained and plan.initial.key.is_schedule_free):
+    if spec.functions.is_schedule_free or (
+        spec.starts_trained and spec.initial.functions.is_schedule_free
+    ):
         return True
-    model = plan.protocol.trainer.model if config.model.user_code() else None
+    model = spec.protocol.trainer.model if config.model.user_code() else None
     return isinstance(model, Adapted) and bool(model.mode_flags() - {"train"})
 
 
-def is_same_run(plan: Plan, result: Mapping[str, Any] | None) -> bool:
+def is_same_run(spec: RunSpec, result: Mapping[str, Any] | None) -> bool:
     """Whether what an earlier id left out is unchanged, as far as the stored `result` shows."""
-    dataset = plan.data.dataset
+    dataset = spec.data.dataset
     if result:
-        dates = plan.protocol.recorder(plan.data.host, plan.scoring).dates(dataset.times)
+        dates = spec.protocol.recorder(spec.data.host, spec.scoring).dates(dataset.times)
         revision = result["environment"].get("revision")
         if (
             result["data"]["classes"] != plain(dataset.classes)
             or result["data"].get("dates", dates) != dates
-            or revision not in (None, commit_of(plan.config.model))
+            or revision not in (None, commit_of(spec.config.model))
         ):
             return False
-    if plan.python_content or dataset.content or plan.config.slices:
+    if spec.python_content or dataset.content or spec.config.slices:
         _log.warning(
             "%s was stored by an earlier version, which did not record all of its images, slices "
             "or Python code. If those have changed, choose another --out.",
-            plan.name,
+            spec.name,
         )
     return True

@@ -9,14 +9,12 @@ from typing import Any
 import jax
 
 from ocljax.config.loading import ConfigSource
-from ocljax.config.methods import published_complexity
+from ocljax.config.methods import build_method, published_complexity
 from ocljax.core.errors import InputError
 from ocljax.core.rows import ceil_div
-from ocljax.runner.loop import scheduled
-from ocljax.runner.placement import Turn
-from ocljax.runner.plan import Plan, plan_run
-from ocljax.runner.retrain import networks
-from ocljax.runner.sweep import plan_sweep
+from ocljax.runner.placement import Wave, schedule
+from ocljax.runner.spec import RunSpec, run_spec
+from ocljax.runner.sweep import sweep_specs
 
 
 def cost(config: ConfigSource, overrides: Mapping[str, Any] | None = None) -> dict[str, Any]:
@@ -29,18 +27,19 @@ def cost(config: ConfigSource, overrides: Mapping[str, Any] | None = None) -> di
         config: A dict, the path of a YAML file, or the name of a bundled config.
         overrides: Values by dotted key, such as `{"method.name": "nbo"}`.
     """
-    plan = plan_run(config, overrides)
-    if plan.config.is_oracle:
+    spec = run_spec(config, overrides)
+    if spec.config.is_oracle:
         raise InputError(
             "iid-offline trains whole new models, so it has no cost per batch. "
             "`ocljax sweep --dry-run` estimates its total."
         )
-    measured, published = plan.key.cost, published_complexity(plan.config.method)
+    build_method(spec.config.method)  # One without an update rule is refused.
+    measured, published = spec.functions.cost, published_complexity(spec.config.method)
     return {
         "format": 1,
-        "name": plan.name,
-        "model": plan.config.model.name,
-        "batch_size": plan.config.batch_size,
+        "name": spec.name,
+        "model": spec.config.model.name,
+        "batch_size": spec.config.batch_size,
         "flops": round(measured.flops),
         "er_flops": round(measured.er_flops),
         "complexity": measured.ratio,
@@ -51,14 +50,14 @@ def cost(config: ConfigSource, overrides: Mapping[str, Any] | None = None) -> di
 
 def dry_run(config: ConfigSource, overrides: Mapping[str, Any] | None = None) -> dict[str, Any]:
     """A sweep's runs and programs, with their updates, FLOPs and memory."""
-    plans = plan_sweep(config, overrides)[0]
-    programs, program_of = [], dict[Plan, int]()
-    turns = list(itertools.chain(*scheduled(networks(plans), len(plans))))
-    for number, (group, placement) in enumerate(itertools.chain(*turns)):
+    specs = sweep_specs(config, overrides)[0]
+    programs, program_of = [], dict[RunSpec, int]()
+    waves = list(itertools.chain(*schedule(specs, len(specs))))
+    for number, (group, placement) in enumerate(itertools.chain(*waves)):
         first = group[0]
         at_once = min(placement.size * placement.threads, len(group))
         streamed = first.data.is_streamed(first.config.compute)
-        held = first.key.run_bytes * ceil_div(at_once, placement.layout.lanes)
+        held = first.functions.run_bytes * ceil_div(at_once, placement.layout.lanes)
         programs.append(
             {
                 "name": first.name,
@@ -70,32 +69,32 @@ def dry_run(config: ConfigSource, overrides: Mapping[str, Any] | None = None) ->
         )
         program_of |= dict.fromkeys(group, number)
 
-    def work(plan: Plan) -> dict[str, Any]:
-        if plan not in program_of:  # An estimator, whose FLOPs nobody counts.
-            return {"program": None, "updates": plan.data.host.periods, "flops": 0}
-        updates = plan.protocol.updates(plan.data.host)
-        flops = plan.key.training_flops(updates)
-        return {"program": program_of[plan], "updates": updates, "flops": flops}
+    def work(spec: RunSpec) -> dict[str, Any]:
+        if spec not in program_of:  # An estimator, whose FLOPs nobody counts.
+            return {"program": None, "updates": spec.data.host.periods, "flops": 0}
+        updates = spec.protocol.updates(spec.data.host)
+        flops = spec.functions.training_flops(updates)
+        return {"program": program_of[spec], "updates": updates, "flops": flops}
 
-    runs = [{"id": p.id, "name": p.name, **work(p), "config": p.config.to_dict()} for p in plans]
-    initial_models = len({plan.start_id for plan in networks(plans)})
+    runs = [{"id": p.id, "name": p.name, **work(p), "config": p.config.to_dict()} for p in specs]
+    initial_models = len({spec.start_id for spec in specs if spec.has_program})
     return {
         "format": 1,
         "runs": runs,
         "programs": programs,
         "initial_models": initial_models,
         "devices": jax.device_count(),
-        "device_share": _device_share(turns, {run["id"]: run["flops"] for run in runs}),
+        "device_share": _device_share(waves, {run["id"]: run["flops"] for run in runs}),
     }
 
 
-def _device_share(turns: list[Turn], flops: Mapping[str, float]) -> float:
+def _device_share(waves: list[Wave], flops: Mapping[str, float]) -> float:
     """How much of the devices' time goes on distinct work, if time follows FLOPs."""
     elapsed = 0.0
-    for turn in turns:
+    for wave in waves:
         busy = collections.defaultdict[Any, float](float)
-        for group, placement in turn:
-            layout, each = placement.layout, statistics.fmean(flops[plan.id] for plan in group)
+        for group, placement in wave:
+            layout, each = placement.layout, statistics.fmean(flops[spec.id] for spec in group)
             rounds = ceil_div(len(group), layout.lanes) * layout.lanes / len(layout.devices)
             busy[layout.devices] += each * rounds
         elapsed += max(busy.values())

@@ -11,7 +11,7 @@ from ocljax.core.model import Model
 from ocljax.core.rows import PyTree
 from ocljax.core.stream import Stream
 from ocljax.protocols.protocol import Protocol
-from ocljax.runner.placement import Layout
+from ocljax.runner.layout import Layout
 
 
 @jax.tree_util.register_dataclass

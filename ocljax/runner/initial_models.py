@@ -8,7 +8,7 @@ import jax
 
 from ocljax.config.models import architecture_of, commit_of
 from ocljax.runner import hosts
-from ocljax.runner.plan import Plan
+from ocljax.runner.spec import RunSpec
 from ocljax.storage.arrays import Arrays
 from ocljax.storage.cache import cache_folder, fingerprint_of
 from ocljax.storage.checkpoints import is_sound, read_checkpoint, write_checkpoint
@@ -24,16 +24,16 @@ class InitialModels:
     def __init__(self) -> None:
         self._held: dict[str, Arrays] = {}
 
-    def __contains__(self, plan: Plan) -> bool:
-        return plan.start_id in self._held or bool((folder := _folder(plan)) and is_sound(folder))
+    def __contains__(self, spec: RunSpec) -> bool:
+        return spec.start_id in self._held or bool((folder := _folder(spec)) and is_sound(folder))
 
-    def get(self, plan: Plan) -> Arrays:
-        if plan.start_id in self._held:
-            return self._held[plan.start_id]
-        return read_checkpoint(_folder(plan))
+    def get(self, spec: RunSpec) -> Arrays:
+        if spec.start_id in self._held:
+            return self._held[spec.start_id]
+        return read_checkpoint(_folder(spec))
 
-    def put(self, plan: Plan, weights: Arrays) -> None:
-        if folder := _folder(plan):
+    def put(self, spec: RunSpec, weights: Arrays) -> None:
+        if folder := _folder(spec):
             draft = folder.with_suffix(f".{uuid.uuid4().hex[:8]}.tmp")
             # A cache that cannot be written costs only time and memory, so that is no error.
             with contextlib.suppress(OSError):
@@ -42,14 +42,14 @@ class InitialModels:
                 draft.rename(folder)
                 return
             remove_tree(draft)
-        self._held[plan.start_id] = weights
+        self._held[spec.start_id] = weights
 
 
-def _folder(plan: Plan) -> Path | None:
+def _folder(spec: RunSpec) -> Path | None:
     """A user's model may change without its file doing so, and hosts need not share a disk."""
-    size = plan.key.weight_bytes + plan.key.model.frozen_bytes
-    if size < _LARGE_BYTES or plan.config.model.user_code() or not hosts.alone():
+    size = spec.functions.weight_bytes + spec.functions.model.frozen_bytes
+    if size < _LARGE_BYTES or spec.config.model.user_code() or not hosts.alone():
         return None
-    set_up = f"{maker()} {commit_of(plan.config.model)} {architecture_of(plan.config.model)}"
+    set_up = f"{maker()} {commit_of(spec.config.model)} {architecture_of(spec.config.model)}"
     set_up += f" {jax.devices()}"
-    return cache_folder("initial") / fingerprint_of(plan.start_id, set_up)
+    return cache_folder("initial") / fingerprint_of(spec.start_id, set_up)

@@ -1,10 +1,10 @@
 """Compiling each program once: in this process, and on disk for the next."""
 
-import collections
 import contextlib
 import dataclasses
 import functools
 import hashlib
+import itertools
 import logging
 import threading
 import time
@@ -16,48 +16,44 @@ import numpy as np
 
 from ocljax.core.errors import InputError
 from ocljax.core.rows import PADDING, PyTree, ceil_div
-from ocljax.core.store import Store, UnplannedReadError
+from ocljax.core.store import Store
 from ocljax.core.stream import Stream
-from ocljax.protocols.rehearsal import Rehearsal
 from ocljax.protocols.scoring import SCORING_BATCHES
-from ocljax.runner.feeding import Block, Fed, Feeder, holding, unlearned
+from ocljax.runner import hosts
 from ocljax.runner.frozen import with_frozen_placed
-from ocljax.runner.placement import Layout, too_big
-from ocljax.runner.plan import Plan
-from ocljax.runner.tracing import WEIGHTS
+from ocljax.runner.functions import WEIGHTS, Functions
+from ocljax.runner.layout import Layout, too_big
+from ocljax.runner.spec import RunSpec
+from ocljax.runner.streaming import Block, BlockReader, holding, rows_read_by
 from ocljax.storage.arrays import Arrays, under
+from ocljax.storage.cache import MemoryCache
 from ocljax.storage.program_cache import remembered
 
 _MOST_PROGRAMS = 128
 _ROWS_A_CALL = 4096
 
-_SMALL_ROWS = 256
-
-# Options for a CPU. Work that is done once needs no optimised code.
-_UNOPTIMISED = {
+# The two sets of options for a CPU. Work that is done once needs no optimised code.
+_ONCE = {
     "xla_backend_optimization_level": 0,
     "xla_cpu_use_fusion_emitters": False,
     "xla_cpu_parallel_codegen_split_count": 1,
 }
-# A small model's step is dozens of operations of a microsecond each, best run in turn.
-_SMALL: dict[str, Any] = {
+# A small step is dozens of operations of a microsecond each. They are best run in turn on one
+# thread, with their matrix products emitted in place and not called from a library.
+_SMALL_STEPS = {
     "xla_backend_optimization_level": 1,
     "xla_cpu_enable_concurrency_optimized_scheduler": False,
-    "xla_cpu_parallel_codegen_split_count": 1,
-}
-# For what is not the bulk of a job: a third of the compiling, for code that is a third slower.
-_QUICK: dict[str, Any] = _SMALL | {"xla_cpu_use_fusion_emitters": False}
-# Small matrix products are faster emitted in place than called from a library.
-_INLINE: dict[str, Any] = _SMALL | {
     "xla_cpu_experimental_ynn_fusion_type": "",
     "xla_cpu_multi_thread_eigen": False,
+    "xla_cpu_parallel_codegen_split_count": 1,
+    "xla_disable_hlo_passes": "cpu-parallel-task-assigner",
 }
+_SMALL_ROWS = 256
 
 _PURPOSES = {
     "init": "the model's first weights",
     "start": "the start of {}",
     "advance": "the training loop of {}",
-    "rehearse": "the choice of rows for {}",
     "serve": "the serving weights of {}",
     "predict": "the model's predictions",
     "outputs": "the model's predictions",
@@ -65,169 +61,162 @@ _PURPOSES = {
 _PATIENCE_SECONDS = 1
 
 _log = logging.getLogger("ocljax")
+_resident = MemoryCache(_MOST_PROGRAMS)
 
 
 class Programs:
-    """One key's programs, over one stream on one layout. Arrays have a leading axis of runs."""
+    """A run's functions, compiled for one stream on one layout. Arrays have an axis of runs."""
 
-    def __init__(
-        self, plan: Plan, layout: Layout, stream: Stream, memory: int, is_brief: bool
-    ) -> None:
-        """Brief training is compiled quickly, and not well."""
-        key = plan.key
-        self.key, self.name, self.layout, self.memory = key, plan.name, layout, memory
-        stream = with_frozen_placed(stream, plan.config.model, layout)
-        self._stream, self._feeder, self._rehearsal = stream, None, None
+    def __init__(self, spec: RunSpec, layout: Layout, stream: Stream, memory: int) -> None:
+        self.functions, self.name, self.layout, self.memory = (
+            spec.functions,
+            spec.name,
+            layout,
+            memory,
+        )
+        self._stream, self._blocks = with_frozen_placed(stream, spec.config.model, layout), None
         if stream.store.is_streamed:
             store = dataclasses.replace(stream.store, skips=stream.store.x.skips)
-            self._stream = dataclasses.replace(stream, store=store)
-            self._feeder = Feeder(store.x, layout)
-            self._rehearsal = Rehearsal(plan.protocol, 1) if plan.protocol.knows_its_rows else None
+            self._stream = dataclasses.replace(self._stream, store=store)
+            self._blocks = BlockReader(store.x, layout)
         self._compiled: dict[tuple[Any, ...], Any] = {}
         self._clock = threading.local()
-        on_cpu = layout.devices[0].platform == "cpu"
-        is_small = on_cpu and key.is_tiny
-        self._once, self._scoring = _UNOPTIMISED if on_cpu else {}, _QUICK if is_small else {}
-        self._training = self._scoring
-        if is_small and not (plan.is_initial or is_brief):
-            self._training = _INLINE if key.rows_a_step <= _SMALL_ROWS else _SMALL
-        if jax.config.values["jax_disable_most_optimizations"]:
-            self._training = self._scoring = self._once
 
     @property
     def compile_seconds(self) -> float:
         """What this thread has spent tracing and compiling, or waiting for one that was."""
         return getattr(self._clock, "seconds", 0.0)
 
+    def _options(self, rows: int | None = None) -> dict[str, Any]:
+        """For a loop whose steps take that many rows, or else for work that is done once."""
+        if self.layout.devices[0].platform != "cpu":
+            return {}
+        if rows is None or jax.config.values["jax_disable_most_optimizations"]:
+            return _ONCE
+        is_small = self.functions.is_tiny and rows <= _SMALL_ROWS and self.layout.mapping == "map"
+        return _SMALL_STEPS if is_small else {}
+
+    def room(self, runs: int) -> int:
+        """The most steps in a chunk of that many runs. A streamed one must fit in a block."""
+        if not self._blocks:
+            return self.functions.room
+        rows = runs // self.layout.lanes * self.functions.rows_a_step
+        return min(self.functions.room, self._blocks.fitting(rows))
+
     def init(self, model: PyTree, seeds: np.ndarray) -> Arrays:
-        key = self.key.model
-        return self._call(key, key.init, self._once, model, {"seed": seeds})
+        return self._call(self.functions.model, "init", self._options(), model, {"seed": seeds})
 
     def start(self, config: PyTree, weights: Arrays) -> Arrays:
         # Such a method may pass over period 0 as it starts.
-        options = (
-            self._scoring if self.key.method.predict or self.key.method.payload else self._once
+        loops = self.functions.method.predict or self.functions.method.payload
+        options = self._options(self.functions.rows_an_update if loops else None)
+        return self._call(self.functions, "start", options, config, weights)
+
+    def advance(self, config: PyTree, state: Arrays, chunks: list[PyTree]) -> tuple[Arrays, Arrays]:
+        """Start one chunk for all the runs, or one for each. The old state's memory is reused."""
+        is_shared, stream, block = len(chunks) == 1, self._stream, None
+        if self._blocks and self.functions.plans_every_read:
+            stream, block = holding(stream, Block(None, None)), self._blocks.block(_ids_in(chunks))
+        else:
+            self.read_ahead(chunks)
+        work = chunks[0] if is_shared else self.layout.stack(chunks), block
+        own, shared = (None, work) if is_shared else (work, None)
+        options = self._options(self.functions.rows_an_update)
+        return self._call(
+            self.functions, "advance", options, (config, own), state, shared, on=stream
         )
-        return self._call(self.key, self.key.start, options, config, weights)
 
-    def advance(
-        self, fixed: PyTree, state: Arrays, position: int, budget: int
-    ) -> tuple[Arrays, Arrays]:
-        """The new state takes over the memory of the old."""
-        if self._rehearsal:
-            try:
-                return self._advance_fed(fixed, state, position, budget)
-            except UnplannedReadError:
-                self._rehearsal = None
-        counts = np.int32(position), np.int32(budget)
-        state, report = self._call(
-            self.key, self.key.advance, self._training, fixed, state, *counts
-        )
-        return state, self.layout.fetch(report)
-
-    def _advance_fed(
-        self, fixed: PyTree, state: Arrays, position: int, budget: int
-    ) -> tuple[Arrays, Arrays]:
-        """As many of the steps as a block of rows has room for."""
-        assert self._feeder
-        assert self._rehearsal
-        runs = len(next(iter(state.values()))) // self.layout.lanes
-        fed = Fed(self.key, self._feeder.fitting(runs * self._rehearsal.room))
-        bare, steps = holding(self._stream, Block(None, None)), np.int32(min(budget, fed.most))
-
-        def rehearse(state: Arrays, position: int) -> tuple[Arrays, Arrays]:
-            counts = np.int32(position), steps
-            after, found = self._call(fed, fed.rehearse, self._once, fixed, state, *counts, on=bare)
-            return after, self.layout.fetch(found)
-
-        after, now = rehearse(unlearned(state), position)
-        block = self._feeder.block(now["ids"], rehearse(after, now["at"].min())[1]["ids"])
-        arguments = (fixed, block), state, np.int32(position), steps
-        state, report = self._call(fed, fed.advance, self._training, *arguments, on=bare)
-        return state, self.layout.fetch(report)
+    def read_ahead(self, chunks: list[PyTree]) -> None:
+        """Start to read these chunks' rows, if they are streamed."""
+        if self._blocks and self.functions.plans_every_read:
+            self._blocks.read_ahead(_ids_in(chunks))
+        elif self._blocks and hosts.alone():  # Among several, each would read the others' shares.
+            self._blocks.rows.start_reading(_ids_in(chunks))
 
     def serve(self, config: PyTree, state: Arrays) -> Arrays:
-        if self.key.method.serves_what_it_trains and not self.key.is_schedule_free:
+        if self.functions.method.serves_what_it_trains and not self.functions.is_schedule_free:
             return under(WEIGHTS, state)
-        return self._call(self.key, self.key.serve, self._once, config, state)
+        return self._call(self.functions, "serve", self._options(), config, state)
 
     def score(self, config: PyTree, state: Arrays, ids: np.ndarray) -> np.ndarray:
         """What the runs predict now, by the method's own rule if it has one."""
-        if self.key.method.predict:
-            return self._predict(self.key, config, self.serve(config, state), ids)
+        if self.functions.method.predict:
+            return self._predict(self.functions, config, self.serve(config, state), ids)
         return self.predict(config.model, self.serve(config, state), ids)
 
     def predict(self, model: PyTree, weights: Arrays, ids: np.ndarray) -> np.ndarray:
-        return self._predict(self.key.model, model, weights, ids)
+        return self._predict(self.functions.model, model, weights, ids)
 
-    def _predict(self, key: Any, model: PyTree, weights: Arrays, ids: np.ndarray) -> np.ndarray:
+    def _predict(
+        self, functions: Functions, model: PyTree, weights: Arrays, ids: np.ndarray
+    ) -> np.ndarray:
         """Any number of rows, in calls of one size that compute only the batches they need."""
-        size = SCORING_BATCHES * self.key.config.batch_size
+        size = SCORING_BATCHES * self.functions.config.batch_size
         room = max(_ROWS_A_CALL // size, 1) * size
-        room = min(room, self._feeder.fitting(size) * size) if self._feeder else room
-        function, found = key.outputs if self.key.config.keeps_outputs else key.predict, []
-        for first in range(0, max(len(ids), 1), room):
-            padded, part = np.full(room, PADDING, np.int32), ids[first : first + room]
-            padded[: len(part)] = part
-            batches = padded.reshape(-1, size), np.int32(ceil_div(len(part), size))
-            stream, coming = self._stream, ids[first + room : first + 2 * room]
-            if self._feeder:
-                coming = np.pad(coming, (0, room - len(coming)), constant_values=PADDING)
-                stream = holding(stream, self._feeder.block(padded, coming))
-            outputs = self._call(key, function, self._scoring, model, weights, *batches, on=stream)
-            found.append(self.layout.fetch(outputs)["predicted"][:, : len(part)])
+        room = min(room, self._blocks.fitting(size) * size) if self._blocks else room
+        name, found = "outputs" if self.functions.config.keeps_outputs else "predict", []
+        options = self._options(size)
+        padded = np.full((max(ceil_div(len(ids), room), 1) + 1, room), PADDING, np.int32)
+        padded.ravel()[: len(ids)] = ids
+        for number, (part, coming) in enumerate(itertools.pairwise(padded)):
+            stream, count = self._stream, min(len(ids) - number * room, room)
+            if self._blocks:
+                stream = holding(stream, self._blocks.block(part))
+                self._blocks.read_ahead(coming)
+            batches = part.reshape(-1, size), np.int32(ceil_div(count, size))
+            outputs = self._call(functions, name, options, model, weights, *batches, on=stream)
+            found.append(self.layout.fetch(outputs)["predicted"][:, :count])
         return np.concatenate(found, 1)
 
     def _call(
         self,
-        key: Any,
-        function: Callable,
+        functions: Functions,
+        name: str,
         options: dict,
         fixed: PyTree,
         state: Arrays,
         *more: Any,
         on: Stream | None = None,
     ) -> Any:
+        """`functions.name(fixed, state, stream, *more)`, mapped over the first two."""
         stream = on or self._stream
         (leaves, own), (shared, common) = map(jax.tree.flatten, (fixed, (stream, *more)))
-        arguments, rows = (
-            (leaves, state, shared),
-            stream.store.x if stream.store.is_streamed else None,
-        )
-        name = (function.__name__, len(next(iter(state.values()))), *(x.dtype for x in leaves))
-        if name not in self._compiled:
+        arguments = leaves, state, shared
+        form = (name, len(next(iter(state.values()))), *(x.dtype for x in leaves))
+        if form not in self._compiled:
             started = time.perf_counter()
-            with _announced(_PURPOSES[function.__name__].format(self.name)):
-                self._compiled[name] = self._program(
-                    key, function, options, (own, common), arguments, stream.store
+            with _announced(_PURPOSES[name].format(self.name)):
+                self._compiled[form] = self._program(
+                    functions, name, options, (own, common), arguments, stream.store
                 )
             self._clock.seconds = self.compile_seconds + time.perf_counter() - started
-        outputs = self._compiled[name](*arguments)
-        if rows:
+        outputs = self._compiled[form](*arguments)
+        if stream.store.is_streamed:
             jax.block_until_ready(outputs)
-            if rows.error:
-                raise rows.error
+            if stream.store.x.error:
+                raise stream.store.x.error
         return outputs
 
     def _program(
         self,
-        key: Any,
-        function: Callable,
+        functions: Functions,
+        name: str,
         options: dict,
         trees: tuple[Any, Any],
         arguments: PyTree,
         store: Store,
     ) -> Any:
-        name, layout, calls_back = function.__name__, self.layout, store.is_streamed
+        layout, calls_back = self.layout, store.is_streamed
         shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), arguments)
 
         def flat(fixed: list[Any], state: Arrays, shared: list[Any]) -> Any:
             # A user's code has been traced already, to identify the run.
-            traced = function if key.text or self._feeder else key.once(name)
+            is_new = functions.text or self._blocks
+            traced = getattr(functions, name) if is_new else functions.once(name)
             return traced(trees[0].unflatten(fixed), state, *trees[1].unflatten(shared))
 
         flat.__name__ = name
-        text = key.text and f"{name} {key.text} {layout.mapping} {shapes} {store.skips}"
+        text = functions.text and f"{name} {functions.text} {layout.mapping} {shapes} {store.skips}"
 
         def lower() -> Any:
             over_runs = layout.over_runs(flat)
@@ -258,12 +247,20 @@ class Programs:
             return cache.get((*content, layout, str(options)), lambda: compile_once(lowered))
 
         # A program that reads streamed rows holds on to them, so it must go when they do.
-        cache = store.x.__dict__.setdefault("programs", _Cache()) if calls_back else _resident
+        cache = _resident
+        if calls_back:
+            cache = store.x.__dict__.setdefault("programs", MemoryCache(_MOST_PROGRAMS))
         make = (lambda: compile_once(lower())) if text else by_content
-        program = cache.get((key, name, layout, str(shapes), store.skips, str(options)), make)
-        if (needed := program_bytes(program)) > self.memory:
+        key = functions, name, layout, str(shapes), store.skips, str(options)
+        program, needed = cache.get(key, lambda: (made := make(), program_bytes(made)))
+        if needed > self.memory:
             raise too_big(needed, self.memory)
         return program
+
+
+def _ids_in(chunks: list[PyTree]) -> np.ndarray:
+    ids = np.array([rows_read_by(chunk) for chunk in chunks])
+    return ids[0] if len(chunks) == 1 else ids
 
 
 @contextlib.contextmanager
@@ -304,7 +301,7 @@ def jit_over_runs(function: Callable[..., PyTree], layout: Layout, donate: bool)
 
 def unoptimised(function: Callable[..., Any]) -> Any:
     """`jax.jit`, for a function that takes far longer to compile than to run."""
-    options = _supported(tuple(_UNOPTIMISED.items())) if jax.default_backend() == "cpu" else None
+    options = _supported(tuple(_ONCE.items())) if jax.default_backend() == "cpu" else None
     return jax.jit(function, compiler_options=options)
 
 
@@ -327,24 +324,3 @@ def program_bytes(program: Any) -> int:
         return 0
     held = sizes.argument_size_in_bytes + sizes.output_size_in_bytes - sizes.alias_size_in_bytes
     return held + sizes.temp_size_in_bytes
-
-
-class _Cache:
-    """The programs that were used last. A thread waits for another that is compiling the same."""
-
-    def __init__(self) -> None:
-        self._entries: collections.OrderedDict[Any, list[Any]] = collections.OrderedDict()
-        self._lock = threading.Lock()
-
-    def get(self, key: Any, make: Callable[[], Any]) -> Any:
-        with self._lock:
-            entry = self._entries.setdefault(key, [threading.Lock(), None])
-            self._entries.move_to_end(key)
-            if len(self._entries) > _MOST_PROGRAMS:
-                self._entries.popitem(last=False)
-        with entry[0]:
-            entry[1] = entry[1] or make()
-            return entry[1]
-
-
-_resident = _Cache()

@@ -6,7 +6,13 @@ import threading
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from types import FrameType
-from typing import TypeAlias
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from ocljax.protocols.recorder import Log, Recorder
+from ocljax.runner import hosts
+from ocljax.runner.spec import RunSpec
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,6 +49,46 @@ class StopRun(Exception):
 
 class Interrupted(KeyboardInterrupt):
     """The job stopped on request, after saving what it could."""
+
+
+class Watcher:
+    """Keeps a job's callback informed.
+
+    Attributes:
+        stop: Set it to have every run save and raise `Interrupted`.
+        is_watched: Whether any of the job's processes has a callback.
+    """
+
+    def __init__(self, runs: int, callback: Callback | None) -> None:
+        self.runs, self.runs_done, self._callback = runs, 0, callback
+        self.stop, self._lock = threading.Event(), threading.Lock()
+        self.is_watched = any(hosts.largest(callback is not None))
+
+    def report(self, **fields: Any) -> bool:
+        """Takes fields of `Progress`. Returns whether the callback asks for that run to stop."""
+        if not self._callback:
+            return False
+        with self._lock:
+            try:
+                self._callback(Progress(runs=self.runs, runs_done=self.runs_done, **fields))
+            except StopRun:
+                return fields["phase"] == "stream"
+        return False
+
+    def report_chunk(self, spec: RunSpec, recorder: Recorder, log: Log, lane: int) -> bool:
+        if not self._callback:
+            return False
+        latest = {k: float(v) for k, v in recorder.latest(log, lane).items() if np.isfinite(v)}
+        (done, total), phase = recorder.progress(log), "initial" if spec.is_initial else "stream"
+        return self.report(
+            id=spec.id, name=spec.name, phase=phase, done=done, total=total, metrics=latest
+        )
+
+    def report_features(self, spec: RunSpec, done: int, total: int) -> None:
+        if self.stop.is_set():
+            raise Interrupted
+        name = spec.config.model.name
+        self.report(id=spec.data.identity, name=name, phase="features", done=done, total=total)
 
 
 @contextlib.contextmanager

@@ -14,17 +14,17 @@ from ocljax.config.choices import plain
 from ocljax.config.methods import published_complexity
 from ocljax.config.models import commit_of
 from ocljax.results.result import Result
-from ocljax.runner.loop import Trained
-from ocljax.runner.plan import Plan
+from ocljax.runner.loop import TrainedRun
+from ocljax.runner.spec import RunSpec
 
 if TYPE_CHECKING:
     import pandas as pd
 
 
-def make_result(trained: Trained, job_seconds: tuple[float, float] | None = None) -> Result:
+def make_result(trained: TrainedRun, job_seconds: tuple[float, float] | None = None) -> Result:
     """`job_seconds` is the time spent compiling and in all, if not just this run's share."""
-    plan, log, shared_by = trained.plan, trained.snapshot.log, trained.shared_by
-    config, dataset, updates = plan.config, plan.data.dataset, int(log["updates"])
+    spec, log, shared_by = trained.spec, trained.snapshot.log, trained.shared_by
+    config, dataset, updates = spec.config, spec.data.dataset, int(log["updates"])
     summary = trained.recorder.summarize(log, trained.prepared["feedback"])
     diverged_at = int(log["diverged_at"]) if log["diverged_at"] >= 0 else None
     metrics, curves, gaps = summary.metrics, summary.curves, summary.notes
@@ -48,12 +48,12 @@ def make_result(trained: Trained, job_seconds: tuple[float, float] | None = None
         gaps = [*gaps, f"Times are a share: {shared_by} runs ran as one program."]
     compiling, total = job_seconds or (trained.compile_seconds, 0)
     running = float(log["run_seconds"])
-    dates, code = recorder.dates(dataset.times), plan.content
+    dates, code = recorder.dates(dataset.times), spec.content
     tasks = [np.take(dataset.classes or (), task).tolist() for task in dataset.split.tasks or ()]
     is_positive = getattr(config.metric, "positive", None) is not None
     result = Result(
-        id=plan.id,
-        name=plan.name,
+        id=spec.id,
+        name=spec.name,
         status=status,
         diverged_at=diverged_at,
         oracle=config.is_oracle,
@@ -65,7 +65,7 @@ def make_result(trained: Trained, job_seconds: tuple[float, float] | None = None
             "rows": len(dataset.y),
             **summary.counts,
             "updates": updates,
-            "flops": plan.key.training_flops(updates) if shared_by > 1 else None,
+            "flops": spec.functions.training_flops(updates) if shared_by > 1 else None,
         },
         seconds={
             "compile": compiling,
@@ -74,7 +74,7 @@ def make_result(trained: Trained, job_seconds: tuple[float, float] | None = None
             "shared_by": shared_by,
         },
         curves=plain(curves),
-        complexity=_complexity(plan),
+        complexity=_complexity(spec),
         data={"fingerprint": dataset.fingerprint, "classes": plain(dataset.classes)}
         | ({"dates": dates} if dates else {})
         | ({"tasks": tasks} if tasks else {})
@@ -95,11 +95,11 @@ def make_result(trained: Trained, job_seconds: tuple[float, float] | None = None
     return dataclasses.replace(result, _saved=saved) if saved else result
 
 
-def _slices(trained: Trained) -> dict[str, dict[str, float | None]]:
+def _slices(trained: TrainedRun) -> dict[str, dict[str, float | None]]:
     """The online score over all the rows that have each value."""
     online, found = trained.recorder.online(trained.snapshot.log), {}
-    for column in trained.plan.config.slices:
-        values, codes = trained.plan.data.column(column)
+    for column in trained.spec.config.slices:
+        values, codes = trained.spec.data.column(column)
         order = np.argsort(codes[online.ids], kind="stable")
         present, starts = np.unique(codes[online.ids][order], return_index=True)
         scores = (
@@ -109,10 +109,10 @@ def _slices(trained: Trained) -> dict[str, dict[str, float | None]]:
     return found
 
 
-def _predictions(trained: Trained) -> "pd.DataFrame":
+def _predictions(trained: TrainedRun) -> "pd.DataFrame":
     import pandas as pd
 
-    dataset, offsets = trained.plan.data.dataset, trained.recorder.stream.train.offsets
+    dataset, offsets = trained.spec.data.dataset, trained.recorder.stream.train.offsets
     online, period = (
         trained.recorder.online(trained.snapshot.log),
         np.zeros(len(dataset.y), np.int32),
@@ -134,10 +134,10 @@ def _predictions(trained: Trained) -> "pd.DataFrame":
     return pd.DataFrame(columns, copy=False)
 
 
-def _complexity(plan: Plan) -> dict[str, Any] | None:
-    if (slowness := plan.slowness) is None:
+def _complexity(spec: RunSpec) -> dict[str, Any] | None:
+    if (slowness := spec.slowness) is None:
         return None
-    published = published_complexity(plan.config.method)
+    published = published_complexity(spec.config.method)
     return {
         "value": float(slowness),
         "exact": str(slowness),

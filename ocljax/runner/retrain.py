@@ -5,7 +5,7 @@ import functools
 import inspect
 import time
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -24,17 +24,22 @@ from ocljax.protocols.pds.recorder import PDSRecorder
 from ocljax.results.leaderboard import NETWORK_KEYS
 from ocljax.runner.data import RunData
 from ocljax.runner.features import cached_features
-from ocljax.runner.loop import Runner, Trained
-from ocljax.runner.plan import Plan, Planner
-from ocljax.runner.progress import Interrupted
+from ocljax.runner.loop import TrainedRun
+from ocljax.runner.progress import Interrupted, Watcher
 from ocljax.runner.snapshots import Snapshot
+from ocljax.runner.spec import Resolver, RunSpec
 from ocljax.storage.cache import fingerprint_of
 
 _LEAST_PROBABILITY = 1e-300  # So that its logarithm is finite.
 
 
-class RetrainPlan(Plan):
-    """Its data, its revealed labels and its scoring are those of a frozen network's plan."""
+class RetrainSpec(RunSpec):
+    """Its data, its revealed labels and its scoring are those of a frozen network's run."""
+
+    has_program = False
+
+    def train_on_host(self, watcher: Watcher) -> TrainedRun:
+        return _refit(self, watcher)
 
     @property
     def name(self) -> str:
@@ -64,10 +69,8 @@ class RetrainPlan(Plan):
         return method["estimator"].new(method["params"] or {}, seed)
 
 
-def plan_any(planner: Planner, config: Config, data: RunData | None = None) -> Plan:
-    """A network's plan, or an estimator's."""
-    if config.method.name != "retrain":
-        return planner.plan(config, data)
+def retrain_spec(resolver: Resolver, config: Config, data: RunData | None) -> RetrainSpec:
+    """What the method's entry names in place of the usual way."""
     if config.protocol.entry.by_period and config.protocol["memory"]:
         raise InputError("retrain keeps whole periods. Remove protocol.memory; use method.window.")
     if not config.protocol.entry.by_period:
@@ -76,33 +79,28 @@ def plan_any(planner: Planner, config: Config, data: RunData | None = None) -> P
             "periods. Set protocol.name=pds."
         )
     frozen = Choice("fbo", METHODS["fbo"], {})
-    like = planner.plan(dataclasses.replace(config, method=frozen), data)
+    like = resolver.spec(dataclasses.replace(config, method=frozen), data)
     save = tuple(kind for kind in config.save if kind != "weights")
     notes = config.notes + ("An estimator has no weights to save.",) * (save != config.save)
     config = dataclasses.replace(like.config, method=config.method, save=save, notes=notes)
-    plan = RetrainPlan(config, like.data, like.traced, like.keys)
-    _check_suits(plan, plan.estimator())
-    return plan
+    spec = RetrainSpec(config, like.data, like.traced, like.cache)
+    _check_suits(spec, spec.estimator())
+    return spec
 
 
-def networks(plans: Iterable[Plan]) -> list[Plan]:
-    """Those that need a program."""
-    return [plan for plan in plans if not isinstance(plan, RetrainPlan)]
-
-
-def _check_suits(plan: RetrainPlan, estimator: Any) -> None:
-    config, name = plan.config, plan.config.method["estimator"]
-    if not plan.data.is_dense:
+def _check_suits(spec: RetrainSpec, estimator: Any) -> None:
+    config, name = spec.config, spec.config.method["estimator"]
+    if not spec.data.is_dense:
         raise InputError(
-            f"retrain needs rows of numbers, and this data has {plan.data.dataset.inputs} inputs. "
+            f"retrain needs rows of numbers, and this data has {spec.data.dataset.inputs} inputs. "
             "Set model.freeze=true, to fit it on the model's features."
         )
     try:
         kind = estimator.__sklearn_tags__().estimator_type
     except AttributeError:
         kind = getattr(estimator, "_estimator_type", None)
-    if kind not in (None, "regressor" if plan.data.dataset.task.is_regression else "classifier"):
-        raise _wrong_task(plan)
+    if kind not in (None, "regressor" if spec.data.dataset.task.is_regression else "classifier"):
+        raise _wrong_task(spec)
     if config.metric and config.metric.needs_probabilities and not _gives_odds(estimator):
         raise InputError(
             f"{config.metric} needs probabilities, and {name} has no predict_proba. Choose "
@@ -119,8 +117,8 @@ def _gives_odds(estimator: Any) -> bool:
     return hasattr(estimator, "predict_proba")
 
 
-def _wrong_task(plan: Plan) -> InputError:
-    name, is_regression = str(plan.config.method["estimator"]), plan.data.dataset.task.is_regression
+def _wrong_task(spec: RunSpec) -> InputError:
+    name, is_regression = str(spec.config.method["estimator"]), spec.data.dataset.task.is_regression
     task, wrong, right = "classification", "Regressor", "Classifier"
     if is_regression:
         task, wrong, right = "regression", right, wrong
@@ -146,22 +144,17 @@ class _RetrainRecorder(PDSRecorder):
         return dataclasses.replace(scored, predicted=predicted[..., -1].astype(np.int32))
 
 
-def refit(plan: RetrainPlan, runner: Runner) -> Trained:
+def _refit(spec: RetrainSpec, watcher: Watcher) -> TrainedRun:
     """Carry out the run. Each period is charged the fit that serves it."""
-    config, data, stream = plan.config, plan.data, plan.data.host
-
-    def on_rows(done: int, total: int) -> None:
-        if runner.stop.is_set():
-            raise Interrupted
-        runner.tell(data.identity, config.model.name, "features", done, total)
-
+    config, data, stream = spec.config, spec.data, spec.data.host
+    on_rows = functools.partial(watcher.report_features, spec)
     x = cached_features(data.frozen, data.dataset, on_rows) if data.frozen else data.dataset.x
-    prepared = jax.tree.map(np.asarray, plan.protocol.prepare(seed_of(config.seed), data.padded))
+    prepared = jax.tree.map(np.asarray, spec.protocol.prepare(seed_of(config.seed), data.padded))
     revealed, offsets = prepared["feedback"].history, prepared["feedback"].revealed_offsets
-    recorder = _RetrainRecorder(stream, plan.scoring, config.protocol["window"], trains=True)
+    recorder = _RetrainRecorder(stream, spec.scoring, config.protocol["window"], trains=True)
     log, started, was_stopped = recorder.new_log(1), time.perf_counter(), False
     for period in range(1, stream.periods + 1):
-        if runner.stop.is_set():
+        if watcher.stop.is_set():
             raise Interrupted
         first = max(period - (config.method["window"] or period), 0)
         ids = revealed[offsets[first] : offsets[period]]
@@ -171,7 +164,7 @@ def refit(plan: RetrainPlan, runner: Runner) -> Trained:
             began = time.perf_counter()
             if is_due:
                 ids = np.sort(np.concatenate([ids, stream.regression.rows(0)]))
-                predict = _fitted(plan, x[ids], data.y[ids])
+                predict = _fitted(spec, x[ids], data.y[ids])
             seconds = time.perf_counter() - began
             recorder.record_scores(log, predict(x[recorder.rows_to_score(log)])[None])  # type: ignore[index]
         except InputError:
@@ -185,23 +178,20 @@ def refit(plan: RetrainPlan, runner: Runner) -> Trained:
         report = {"period": period + 1, "loss_total": np.nan, "diverged_at": -1}
         arrays = {name: np.array([value]) for name, value in report.items()}
         recorder.record_chunk(log, arrays | {"updates": log["updates"] + is_due}, seconds)
-        latest = {k: float(v) for k, v in recorder.latest(log, 0).items() if np.isfinite(v)}
-        if was_stopped := runner.tell(
-            plan.id, plan.name, "stream", *recorder.progress(log), latest
-        ):
+        if was_stopped := watcher.report_chunk(spec, recorder, log, 0):
             break
     log["run_seconds"] += time.perf_counter() - started
     notes: tuple[str, ...] = ()
-    if plan.scoring.keeps_outputs and not _gives_odds(plan.estimator()):
+    if spec.scoring.keeps_outputs and not _gives_odds(spec.estimator()):
         notes = ("The estimator has no predict_proba, so its saved probabilities are 0 or 1.",)
     snapshot = Snapshot({}, {name: array[0, ...] for name, array in log.items()}, notes)
     devices = tuple(jax.local_devices()[:1])
-    return Trained(plan, snapshot, {}, recorder, prepared, devices, 1, 0.0, was_stopped)
+    return TrainedRun(spec, snapshot, {}, recorder, prepared, devices, 1, 0.0, was_stopped)
 
 
-def _fitted(plan: RetrainPlan, x: np.ndarray, y: np.ndarray) -> Callable[[np.ndarray], np.ndarray]:
+def _fitted(spec: RetrainSpec, x: np.ndarray, y: np.ndarray) -> Callable[[np.ndarray], np.ndarray]:
     """A function from rows to their predictions, in the form that the recorder takes."""
-    estimator, stream = plan.estimator(), plan.data.host
+    estimator, stream = spec.estimator(), spec.data.host
 
     def ask(what: str, rows: np.ndarray) -> np.ndarray:
         with warnings.catch_warnings():  # LightGBM names the columns itself, and then misses them.
@@ -214,22 +204,22 @@ def _fitted(plan: RetrainPlan, x: np.ndarray, y: np.ndarray) -> Callable[[np.nda
     if stream.task.is_regression:
         estimator.fit(x, y)
         if hasattr(estimator, "classes_"):
-            raise _wrong_task(plan)
+            raise _wrong_task(spec)
         return lambda rows: (ask("predict", rows) - stream.target_mean) / stream.target_scale
 
     # Some libraries want classes numbered without gaps, and most refuse a single one.
     seen, codes, counts = np.unique(y.astype(int), return_inverse=True, return_counts=True)
     if len(seen) > 1:
-        given = weights_by_number(plan.config.class_weight, plan.data.dataset.classes)
+        given = weights_by_number(spec.config.class_weight, spec.data.dataset.classes)
         each = np.take(given, seen) if isinstance(given, tuple) else len(y) / len(seen) / counts
         estimator.fit(x, codes, **({"sample_weight": each[codes]} if given else {}))
 
     def predict(rows: np.ndarray) -> np.ndarray:
         chosen = ask("predict", rows) if len(seen) > 1 else np.zeros(len(rows))
         if not np.isin(chosen, range(len(seen))).all():
-            raise _wrong_task(plan)
+            raise _wrong_task(spec)
         classes = seen[chosen.astype(int)]
-        if not plan.scoring.keeps_outputs:
+        if not spec.scoring.keeps_outputs:
             return classes
         shares = np.eye(stream.task.outputs)[classes]
         if len(seen) > 1 and _gives_odds(estimator):

@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 
 from ocljax.config.schema import Config
-from ocljax.config.tabular import is_tabular
 from ocljax.config.traced import traced_config
 from ocljax.core.randomness import seed_of
 from ocljax.data.encode.label_history import Arrivals, Beside, label_history
@@ -73,11 +72,12 @@ def _with_bounded_targets(config: Config, data: RunData) -> RunData:
 
 def _reads_history(config: Config, data: RunData) -> bool:
     # Between tasks the last label gives the task away, and a test set has no last label.
-    if not is_tabular(config.model) or config.protocol.entry.by_period or data.dataset.split.tasks:
+    is_wanted = config.model.entry.recipe.reads_labels(config.model)
+    if not is_wanted or config.protocol.entry.by_period or data.dataset.split.tasks:
         return False
     from ocljax.data.encode.basis import TabularRows  # It imports pandas.
 
-    return config.model["history"] and isinstance(data.dataset.x, TabularRows)
+    return isinstance(data.dataset.x, TabularRows)
 
 
 def _with_history(config: Config, data: RunData) -> RunData:

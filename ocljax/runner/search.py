@@ -17,9 +17,10 @@ from ocljax.config.choices import Entry, choose
 from ocljax.core.errors import InputError, unknown
 from ocljax.core.rows import ceil_div
 from ocljax.results.result import Result
-from ocljax.runner.loop import Runner, Trained, grouped
-from ocljax.runner.plan import Plan
-from ocljax.runner.retrain import networks
+from ocljax.runner.loop import TrainedRun
+from ocljax.runner.placement import grouped
+from ocljax.runner.runner import Runner
+from ocljax.runner.spec import RunSpec
 
 Between = Annotated[float, Field(gt=0, lt=1)]
 
@@ -57,17 +58,15 @@ class Bracket:
         is_blind: Whether the stream's rest must have no say, even in which runs are finished.
     """
 
-    plans: list[Plan]
+    specs: list[RunSpec]
     shares: list[float]
     keep: float
     is_blind: bool
 
 
-def brackets(plans: Sequence[Plan], search: Halving, select_on: float | None) -> list[Bracket]:
+def brackets(specs: Sequence[RunSpec], search: Halving, select_on: float | None) -> list[Bracket]:
     """The frozen model, estimators and the oracle take no part: they are there to measure by."""
-    rivals = [
-        plan for plan in networks(plans) if plan.key.method.steps and not plan.config.is_oracle
-    ]
+    rivals = [spec for spec in specs if spec.functions.method.steps and not spec.config.is_oracle]
     groups = grouped(
         rivals, lambda p: (p.config.protocol.name, p.config.metric, p.config.data.text)
     )
@@ -77,12 +76,12 @@ def brackets(plans: Sequence[Plan], search: Halving, select_on: float | None) ->
     ]
 
 
-def _shares(plans: list[Plan], search: Halving, select_on: float | None) -> list[float]:
+def _shares(specs: list[RunSpec], search: Halving, select_on: float | None) -> list[float]:
     """Whole periods or batches apart, and none so early that only the initial model is scored."""
-    if by_period := plans[0].config.protocol.entry.by_period:
-        length, unit = plans[0].data.host.periods, "periods after the first"
+    if by_period := specs[0].config.protocol.entry.by_period:
+        length, unit = specs[0].data.host.periods, "periods after the first"
     else:
-        rows = min(ceil_div(p.data.host.extent.later, p.config.batch_size) for p in plans)
+        rows = min(ceil_div(p.data.host.extent.later, p.config.batch_size) for p in specs)
         length, unit = rows, "batches"
     # Once a period is learned the next is scored, and a decision reads that score too.
     visible = math.floor((select_on or 1) * length + 0.5)
@@ -104,8 +103,8 @@ def halve(
     bracket: Bracket,
     runner: Runner,
     stored: Mapping[str, Result],
-    result_of: Callable[[Trained], Result],
-    finish: Callable[[Plan, Result], None],
+    result_of: Callable[[TrainedRun], Result],
+    finish: Callable[[RunSpec, Result], None],
 ) -> None:
     """Carry out the bracket's runs, and hand each one's result to `finish`.
 
@@ -113,9 +112,9 @@ def halve(
         stored: The results of earlier jobs. A stopped one stands for as long as it loses again.
             In a blind bracket a finished one has to win each round, as any other.
     """
-    alive, scores = bracket.plans, {plan.id: dict[str, float | None]() for plan in bracket.plans}
+    alive, scores = bracket.specs, {spec.id: dict[str, float | None]() for spec in bracket.specs}
 
-    def searched(trained: Trained) -> Result:
+    def searched(trained: TrainedRun) -> Result:
         result = result_of(trained)
         return dataclasses.replace(
             result,
@@ -124,22 +123,22 @@ def halve(
 
     for share in bracket.shares:
         name, ending = f"{share:.6g}", dict[str, Result]()
-        for plan in alive:
-            earlier = stored.get(plan.id)
+        for spec in alive:
+            earlier = stored.get(spec.id)
             if earlier and name in (known := (earlier.search or {}).get("scores", {})):
-                scores[plan.id][name], ending[plan.id] = known[name], earlier
+                scores[spec.id][name], ending[spec.id] = known[name], earlier
             elif earlier and earlier.status != "stopped" and not bracket.is_blind:
-                ending[plan.id] = earlier
+                ending[spec.id] = earlier
         for trained in runner.train(
             [p for p in alive if p.id not in ending], until=share, states=True
         ):
             if trained.is_sound and not trained.was_stopped:
                 score = trained.recorder.recent_score(trained.snapshot.log, share)
-                scores[trained.plan.id][name] = score if math.isfinite(score) else None
-                runner.snapshots.put(trained.plan, trained.snapshot)
-            ending[trained.plan.id] = searched(trained)
+                scores[trained.spec.id][name] = score if math.isfinite(score) else None
+                runner.snapshots.put(trained.spec, trained.snapshot)
+            ending[trained.spec.id] = searched(trained)
 
-        settings = grouped(alive, lambda plan: (plan.config.setting, plan.content))
+        settings = grouped(alive, lambda spec: (spec.config.setting, spec.content))
         merits = [
             _merit([ending[p.id] for p in runs], [scores[p.id] for p in runs], name)
             for runs in settings
@@ -149,27 +148,27 @@ def halve(
         least = ranked[math.ceil(bracket.keep * len(ranked) - 1e-9) - 1] if ranked else 0
         alive, overshot = [], []
         for runs, merit in zip(settings, merits, strict=True):
-            for plan in runs:
-                result = ending[plan.id]
-                if merit is not None and merit >= least and name in scores[plan.id]:
-                    alive.append(plan)
-                elif bracket.is_blind and name in scores[plan.id] and _went_on(result, name):
-                    overshot.append(plan)
+            for spec in runs:
+                result = ending[spec.id]
+                if merit is not None and merit >= least and name in scores[spec.id]:
+                    alive.append(spec)
+                elif bracket.is_blind and name in scores[spec.id] and _went_on(result, name):
+                    overshot.append(spec)
                 else:
-                    finish(plan, result)
+                    finish(spec, result)
         for trained in runner.train(overshot, until=share):
-            finish(trained.plan, searched(trained))
+            finish(trained.spec, searched(trained))
 
-    def has_ended(plan: Plan) -> bool:
-        return plan.id in stored and stored[plan.id].status != "stopped"
+    def has_ended(spec: RunSpec) -> bool:
+        return spec.id in stored and stored[spec.id].status != "stopped"
 
-    for plan in filter(has_ended, alive if bracket.is_blind else ()):
+    for spec in filter(has_ended, alive if bracket.is_blind else ()):
         # With its scores, it need not be trained again for the next such search.
-        search = {"stopped_at": None, "scores": scores[plan.id]}
-        if (earlier := stored[plan.id]).search != search:
-            finish(plan, dataclasses.replace(earlier, search=search))
-    for trained in runner.train([plan for plan in alive if not has_ended(plan)]):
-        finish(trained.plan, searched(trained))
+        search = {"stopped_at": None, "scores": scores[spec.id]}
+        if (earlier := stored[spec.id]).search != search:
+            finish(spec, dataclasses.replace(earlier, search=search))
+    for trained in runner.train([spec for spec in alive if not has_ended(spec)]):
+        finish(trained.spec, searched(trained))
 
 
 def _went_on(result: Result, name: str) -> bool:

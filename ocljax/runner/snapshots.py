@@ -9,11 +9,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from ocljax.core.trees import by_name
 from ocljax.protocols.recorder import Log
 from ocljax.runner import hosts
-from ocljax.runner.plan import Plan
-from ocljax.runner.tracing import tree_bytes
-from ocljax.storage.arrays import Arrays, by_name, under
+from ocljax.runner.functions import tree_bytes
+from ocljax.runner.spec import RunSpec
+from ocljax.storage.arrays import Arrays, under
 from ocljax.storage.cache import cache_folder
 from ocljax.storage.checkpoints import Checkpoints
 
@@ -46,38 +47,38 @@ class Snapshots:
         self._room, self._scratch = _PAUSED_BYTES, contextlib.ExitStack()
         weakref.finalize(self, self._scratch.close)
 
-    def __contains__(self, plan: Plan) -> bool:
-        return plan.id in self._paused or plan.checkpoint_id in self._on_disk
+    def __contains__(self, spec: RunSpec) -> bool:
+        return spec.id in self._paused or spec.checkpoint_id in self._on_disk
 
-    def get(self, plan: Plan) -> Snapshot | None:
-        if plan.id in self._paused or plan not in self:
-            return self._paused.get(plan.id)
+    def get(self, spec: RunSpec) -> Snapshot | None:
+        if spec.id in self._paused or spec not in self:
+            return self._paused.get(spec.id)
         checkpoints: Any = self._checkpoints
-        arrays, notes = hosts.arrays_from_leader(lambda: checkpoints.load(plan.checkpoint_id))
+        arrays, notes = hosts.arrays_from_leader(lambda: checkpoints.load(spec.checkpoint_id))
         # Format 1 also held the fields that are prepared anew.
-        state = {k: x for k, x in under("state/", arrays).items() if k in plan.key.state}
+        state = {k: x for k, x in under("state/", arrays).items() if k in spec.functions.state}
         return Snapshot(state, under("log/", arrays), tuple(notes))
 
-    def put(self, plan: Plan, snapshot: Snapshot) -> None:
+    def put(self, spec: RunSpec, snapshot: Snapshot) -> None:
         """Keep a run's state, to go on from. Large ones wait on disk."""
         size = tree_bytes((snapshot.state, snapshot.log))
-        self._forget(plan)
+        self._forget(spec)
         if fits := size <= self._room:
-            self._paused[plan.id], self._room = snapshot, self._room - size
+            self._paused[spec.id], self._room = snapshot, self._room - size
         if self.are_saved or not fits:
-            self._on_disk.add(plan.checkpoint_id)
+            self._on_disk.add(spec.checkpoint_id)
             if hosts.is_leader():
                 self._checkpoints = self._checkpoints or self._scratch_checkpoints()
-                self._checkpoints.save(plan.checkpoint_id, _stored(snapshot.state, snapshot.log))
+                self._checkpoints.save(spec.checkpoint_id, _stored(snapshot.state, snapshot.log))
 
-    def discard(self, plan: Plan) -> None:
+    def discard(self, spec: RunSpec) -> None:
         """Drop what is kept of a run that will not go on."""
-        self._forget(plan)
-        self._on_disk.discard(plan.checkpoint_id)
+        self._forget(spec)
+        self._on_disk.discard(spec.checkpoint_id)
         if self._checkpoints:
-            self._checkpoints.discard(plan.checkpoint_id)
+            self._checkpoints.discard(spec.checkpoint_id)
 
-    def start_saving(self, plans: list[Plan], state: Arrays, log: Log) -> Future | None:
+    def start_saving(self, specs: list[RunSpec], state: Arrays, log: Log) -> Future | None:
         """Write a checkpoint for each run of a batch, in the background."""
         if not (checkpoints := self._checkpoints):
             return None
@@ -85,16 +86,16 @@ class Snapshots:
         arrays = {name: array.copy() for name, array in _stored(state, log).items()}
 
         def write() -> None:
-            for lane, plan in enumerate(plans):
-                checkpoints.save(plan.checkpoint_id, lane_of(arrays, lane))
+            for lane, spec in enumerate(specs):
+                checkpoints.save(spec.checkpoint_id, lane_of(arrays, lane))
 
         writer = ThreadPoolExecutor(1, "ocljax-checkpoint")
         writing = writer.submit(write)
         writer.shutdown(wait=False)
         return writing
 
-    def _forget(self, plan: Plan) -> None:
-        if snapshot := self._paused.pop(plan.id, None):
+    def _forget(self, spec: RunSpec) -> None:
+        if snapshot := self._paused.pop(spec.id, None):
             self._room += tree_bytes((snapshot.state, snapshot.log))
 
     def _scratch_checkpoints(self) -> Checkpoints:

@@ -24,20 +24,22 @@ from ocljax.core.settings import Setting
 from ocljax.data.read.once import reading_once
 from ocljax.results import result as results
 from ocljax.results.leaderboard import comparable, leaderboard
-from ocljax.results.result import Result, Sweep
+from ocljax.results.result import Result
 from ocljax.results.saved import FILES
+from ocljax.results.sweep import Sweep
 from ocljax.results.tables import to_csv
 from ocljax.runner import hosts
 from ocljax.runner.earlier_ids import earlier_ids, is_same_run
-from ocljax.runner.loop import Runner, Trained, briefly_compared, grouped, program_groups, scheduled
-from ocljax.runner.plan import Plan, Planner
+from ocljax.runner.loop import TrainedRun
+from ocljax.runner.placement import grouped, program_groups, schedule, sharing_rows
 from ocljax.runner.progress import Callback, stop_on_signal
 from ocljax.runner.record import make_result
-from ocljax.runner.retrain import RetrainPlan, networks, plan_any, refit
+from ocljax.runner.runner import Runner
 from ocljax.runner.search import Bracket, Halving, brackets, halve, read_search
+from ocljax.runner.spec import Resolver, RunSpec
 from ocljax.storage.cache import fingerprint_of
 from ocljax.storage.files import AnyPath, children, read_versioned, write_json, write_whole
-from ocljax.storage.folder import Folder, Run, open_folder
+from ocljax.storage.folder import Folder, RunIds, open_folder
 from ocljax.storage.program_cache import tracer
 
 SELECT_ON = Setting("select_on", Annotated[float, Field(gt=0, lt=1)] | None, None)
@@ -67,7 +69,7 @@ def run(
     """
     started = time.perf_counter()
     raw = override(read_config(config), overrides or {}, unread=(*SWEEP_KEYS, "live"))
-    with _job([plan_any(Planner(), validate(raw))], "run", out, callback, started) as job:
+    with _job([Resolver().spec(validate(raw))], "run", out, callback, started) as job:
         return job.run()[0]
 
 
@@ -92,26 +94,26 @@ def sweep(
         callback: Receives a `Progress` after each chunk of work.
     """
     started = time.perf_counter()
-    plans, search, select_on = plan_sweep(config, overrides)
-    with _job(plans, "sweep", out, callback, started) as job:
-        runs = job.run(brackets(job.plans, search, select_on) if search else ())
+    specs, search, select_on = sweep_specs(config, overrides)
+    with _job(specs, "sweep", out, callback, started) as job:
+        runs = job.run(brackets(job.specs, search, select_on) if search else ())
         seconds = {
             "compile": job.runner.compile_seconds,
             "run": sum(run.seconds["run"] for run in runs),
             "total": time.perf_counter() - started,
         }
-        programs = len(program_groups(networks(plans)))
+        programs = len(program_groups(specs))
         result = Sweep(runs=runs, seconds=seconds, programs=programs, select_on=select_on)
         if job.folder:
             _write(job.folder.path, result)
     return result
 
 
-def plan_sweep(
+def sweep_specs(
     config: ConfigSource, overrides: Mapping[str, Any] | None
-) -> tuple[list[Plan], Halving | None, float | None]:
+) -> tuple[list[RunSpec], Halving | None, float | None]:
     """Every distinct run, checked against its data, and the config's `search` and `select_on`."""
-    raw, overrides, planner = read_config(config), overrides or {}, Planner()
+    raw, overrides, resolver = read_config(config), overrides or {}, Resolver()
     own = {k: v for k, v in overrides.items() if k.partition(".")[0] in SWEEP_KEYS}
     own = override(raw, own, unread=())
     select_on, search = (
@@ -119,83 +121,81 @@ def plan_sweep(
         read_search(own.get("search")),
     )
     with reading_once():
-        each = (plan_any(planner, one) for one in expand(raw, overrides))
-        plans = list({plan.id: plan for plan in each}.values())
-    if (search or select_on) and any(plan.scoring.by_task for plan in plans):
+        each = map(resolver.spec, expand(raw, overrides))
+        specs = list({spec.id: spec for spec in each}.values())
+    if (search or select_on) and any(spec.scoring.by_task for spec in specs):
         raise InputError(
             "search and select_on judge by the online score, which in a class-incremental scenario "
             "rewards forgetting. Remove them, and tune on another data.seed."
         )
     if search:
-        brackets(plans, search, select_on)  # A stream that is too short is refused now.
-    return plans, search, select_on
+        brackets(specs, search, select_on)  # A stream that is too short is refused now.
+    # A search leaves too few runs to fill a mapped batch.
+    return specs if search else sharing_rows(specs), search, select_on
 
 
-class Job:
-    """Carries out plans, and keeps each result in the folder as soon as it exists.
+class SweepJob:
+    """Carries out runs, and keeps each result in the folder as soon as it exists.
 
     Only the leading process has the `folder`.
     """
 
     def __init__(
-        self, plans: list[Plan], folder: Folder | None, runner: Runner, started: float
+        self, specs: list[RunSpec], folder: Folder | None, runner: Runner, started: float
     ) -> None:
-        self.plans, self.folder, self.runner, self.started = plans, folder, runner, started
+        self.specs, self.folder, self.runner, self.started = specs, folder, runner, started
         found = hosts.from_leader(self._read_results).items()
         self.stored = {id: self._with_files(Result.from_dict(document)) for id, document in found}
         self.done = {id: result for id, result in self.stored.items() if result.status != "stopped"}
-        self._finished, runner.runs_done = set(self.done), len(self.done)
+        self._finished, runner.watcher.runs_done = set(self.done), len(self.done)
         if folder and self.done:
             _log.warning(
-                "Reusing %s of %s results from %s.", len(self.done), len(plans), folder.path
+                "Reusing %s of %s results from %s.", len(self.done), len(specs), folder.path
             )
 
     def run(self, searched: Sequence[Bracket] = ()) -> list[Result]:
-        if waiting := networks(self._waiting):
-            scheduled(waiting, len(self.plans))  # A refusal comes first, and alone.
-            if hosts.is_leader():  # JAX falls back to the CPU if it cannot use an accelerator.
-                _log.info("Devices: %d × %s.", jax.device_count(), jax.devices()[0].device_kind)
-        for plan in self._waiting:
-            if isinstance(plan, RetrainPlan):
-                self._finish(plan, self._result_of(refit(plan, self.runner)))
+        # Scheduling refuses what cannot fit, before anything else is said or done.
+        if schedule(self._waiting, len(self.specs)) and hosts.is_leader():
+            # JAX falls back to the CPU if it cannot use an accelerator.
+            _log.info("Devices: %d × %s.", jax.device_count(), jax.devices()[0].device_kind)
         for bracket in searched:
             halve(bracket, self.runner, self.stored, self._result_of, self._finish)
         for trained in self.runner.train(self._waiting):
-            self._finish(trained.plan, self._result_of(trained))
+            self._finish(trained.spec, self._result_of(trained))
         if self.folder:
-            self.folder.checkpoints.tidy({id for p in self.plans for id in (p.id, p.start_id)})
-        for same_data in grouped(self.plans, lambda plan: plan.config.data.text):
+            self.folder.checkpoints.tidy({id for p in self.specs for id in (p.id, p.start_id)})
+        for same_data in grouped(self.specs, lambda spec: spec.config.data.text):
             self._align(same_data)
-        return [self.done[plan.id] for plan in self.plans]
+        return [self.done[spec.id] for spec in self.specs]
 
     @property
-    def _waiting(self) -> list[Plan]:
-        return [plan for plan in self.plans if plan.id not in self.done]
+    def _waiting(self) -> list[RunSpec]:
+        return [spec for spec in self.specs if spec.id not in self.done]
 
-    def _align(self, plans: list[Plan]) -> None:
+    def _align(self, specs: list[RunSpec]) -> None:
         """Stored results may name the same data by an old path, or without newer settings.
 
         They would then be ranked apart from the new ones.
         """
-        found = [self.done[plan.id] for plan in plans]
+        found = [self.done[spec.id] for spec in specs]
         if any(result.config["data"] != found[0].config["data"] for result in found):
-            data = {"data": plans[0].config.to_dict()["data"]}
+            data = {"data": specs[0].config.to_dict()["data"]}
             self.done |= {r.id: dataclasses.replace(r, config=r.config | data) for r in found}
 
     def _read_results(self) -> dict[str, Any]:
-        """Those that are stored with all that their plan asks to have kept."""
+        """Those that are stored with all that their config asks to have kept."""
         found = {}
-        for plan in self.plans:
-            if self.folder and (file := self.folder.result_file(plan.id)).exists():
+        for spec in self.specs:
+            if self.folder and (file := self.folder.result_file(spec.id)).exists():
                 document = read_versioned(file, results.FORMAT)
                 kinds, had = Result.from_dict(document).saved_kinds, document["config"]
-                files = (self.folder.file(plan.id, FILES[kind]) for kind in kinds)
+                files = (self.folder.file(spec.id, FILES[kind]) for kind in kinds)
                 asked = (
-                    {*getattr(plan.config, key)} <= {*had.get(key, ())}
+                    {*getattr(spec.config, key)} <= {*had.get(key, ())}
                     for key in ("save", "slices")
                 )
                 if all(asked) and all(file.exists() for file in files):
-                    found[plan.id] = document
+                    found[spec.id] = document
         return found
 
     def _with_files(self, result: Result) -> Result:
@@ -205,35 +205,36 @@ class Job:
             else result
         )
 
-    def _result_of(self, trained: Trained) -> Result:
+    def _result_of(self, trained: TrainedRun) -> Result:
         # A single run reports the whole job's time.
         whole = self.runner.compile_seconds, time.perf_counter() - self.started
-        return make_result(trained, whole if len(self.plans) == 1 else None)
+        return make_result(trained, whole if len(self.specs) == 1 else None)
 
-    def _finish(self, plan: Plan, result: Result) -> None:
-        is_new = result is not self.stored.get(plan.id)
+    def _finish(self, spec: RunSpec, result: Result) -> None:
+        is_new = result is not self.stored.get(spec.id)
         # A search may stop a run that an earlier job has finished, and that result must stay.
-        is_less = result.status == "stopped" and plan.id in self._finished
+        is_less = result.status == "stopped" and spec.id in self._finished
         if is_new and self.folder and not is_less:
-            self.folder.result_file(plan.id).parent.mkdir(parents=True, exist_ok=True)
-            result = result.write_files(functools.partial(self.folder.file, plan.id))
-            write_json(self.folder.result_file(plan.id), result.to_dict())
-        self.done[plan.id] = result
-        self.runner.runs_done, batches = len(self.done), int(result.counts["batches"] or 0)
+            self.folder.result_file(spec.id).parent.mkdir(parents=True, exist_ok=True)
+            result = result.write_files(functools.partial(self.folder.file, spec.id))
+            write_json(self.folder.result_file(spec.id), result.to_dict())
+        self.done[spec.id] = result
+        self.runner.watcher.runs_done, batches = len(self.done), int(result.counts["batches"] or 0)
         if is_new:
-            self.runner.snapshots.discard(plan)
+            self.runner.snapshots.discard(spec)
             scores = {name: value for name, value in result.metrics.items() if value is not None}
-            self.runner.tell(result.id, result.name, "done", batches, batches, scores)
+            whole = {"phase": "done", "done": batches, "total": batches, "metrics": scores}
+            self.runner.watcher.report(id=result.id, name=result.name, **whole)
 
 
 @contextlib.contextmanager
 def _job(
-    plans: list[Plan],
+    specs: list[RunSpec],
     kind: Literal["run", "sweep"],
     out: str | os.PathLike[str] | None,
     callback: Callback | None,
     started: float,
-) -> Iterator[Job]:
+) -> Iterator[SweepJob]:
     folder = None
     with contextlib.ExitStack() as stack:
 
@@ -242,7 +243,7 @@ def _job(
             if out is None:
                 return {}
             folder = stack.enter_context(open_folder(out, kind))
-            by_id, models = {plan.id: plan for plan in plans}, {plan.start_id for plan in plans}
+            by_id, models = {spec.id: spec for spec in specs}, {spec.start_id for spec in specs}
 
             def is_same(id: str, stored: str) -> bool:
                 assert folder
@@ -250,24 +251,24 @@ def _job(
                 result = read_versioned(file, results.FORMAT) if file.exists() else None
                 return is_same_run(by_id[id], result)
 
-            return folder.claim(list(map(_known_by, plans)), plans[0].description, models, is_same)
+            return folder.claim(list(map(_known_by, specs)), specs[0].description, models, is_same)
 
         if renamed := hosts.from_leader(claim):
-            plans = [dataclasses.replace(plan, stored_id=renamed.get(plan.id)) for plan in plans]
+            specs = [dataclasses.replace(spec, stored_id=renamed.get(spec.id)) for spec in specs]
         checkpoints = folder.checkpoints if folder else None
-        runner = Runner(len(plans), callback, checkpoints, briefly_compared(networks(plans)))
+        runner = Runner(len(specs), callback, checkpoints)
         if out is not None:
-            stack.enter_context(stop_on_signal(runner.stop))
-        yield Job(plans, folder, runner, started)
+            stack.enter_context(stop_on_signal(runner.watcher.stop))
+        yield SweepJob(specs, folder, runner, started)
 
 
-def _known_by(plan: Plan) -> Run:
-    is_traced = plan.traced.has_user_code or plan.initial.traced.has_user_code
-    named = fingerprint_of(json.dumps(plan.by_names, sort_keys=True)) if is_traced else ""
-    by_content, by_names = earlier_ids(plan)
-    earlier = by_content, by_names if plan.traced_content else ""
-    return Run(
-        plan.id, plan.unsliced_id, plan.slices, named, tracer() if is_traced else "", earlier
+def _known_by(spec: RunSpec) -> RunIds:
+    is_traced = spec.traced.has_user_code or spec.initial.traced.has_user_code
+    named = fingerprint_of(json.dumps(spec.by_names, sort_keys=True)) if is_traced else ""
+    by_content, by_names = earlier_ids(spec)
+    earlier = by_content, by_names if spec.traced_content else ""
+    return RunIds(
+        spec.id, spec.unsliced_id, spec.slices, named, tracer() if is_traced else "", earlier
     )
 
 

@@ -10,16 +10,10 @@ import safetensors.numpy
 
 from ocljax.core.errors import InputError
 from ocljax.core.rows import PyTree
+from ocljax.core.trees import by_name
 
 Arrays: TypeAlias = dict[str, Any]
 """A pytree's leaves, named by their paths. It is the form in which states are held and stored."""
-
-
-def by_name(tree: PyTree, prefix: str = "") -> Arrays:
-    return {
-        prefix + jax.tree_util.keystr(path, simple=True, separator="/"): leaf
-        for path, leaf in jax.tree.leaves_with_path(tree)
-    }
 
 
 def under(prefix: str, arrays: Mapping[str, Any]) -> Arrays:

@@ -1,10 +1,13 @@
 """The folder for files that can be made again, and the fingerprints that name them."""
 
+import collections
 import hashlib
 import os
 import tempfile
+import threading
 from collections.abc import Callable, Iterable
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import platformdirs
@@ -59,3 +62,21 @@ def stored(path: Path, rows: int, chunks: Callable[[], Iterable[np.ndarray]]) ->
             "Free some space, or point OCLJAX_CACHE_DIR at another folder."
         ) from None
     return np.load(path, mmap_mode="r", allow_pickle=False)
+
+
+class MemoryCache:
+    """The values that were used last. A thread waits for another that is making the same one."""
+
+    def __init__(self, size: int) -> None:
+        self._size, self._lock = size, threading.Lock()
+        self._entries: collections.OrderedDict[Any, list[Any]] = collections.OrderedDict()
+
+    def get(self, key: Any, make: Callable[[], Any]) -> Any:
+        with self._lock:
+            entry = self._entries.setdefault(key, [threading.Lock(), None])
+            self._entries.move_to_end(key)
+            if len(self._entries) > self._size:
+                self._entries.popitem(last=False)
+        with entry[0]:
+            entry[1] = entry[1] or make()
+            return entry[1]

@@ -26,7 +26,7 @@ _log = logging.getLogger("ocljax")
 _OUTPUTS = ("result.json", "results.csv", "best.yaml", "runs", "checkpoints")
 
 
-class Run(NamedTuple):
+class RunIds(NamedTuple):
     """How to know a run in a folder that holds it under another id.
 
     Attributes:
@@ -66,7 +66,7 @@ class Folder:
 
     def claim(
         self,
-        runs: list[Run],
+        runs: list[RunIds],
         first: Mapping[str, Any],
         models: Collection[str],
         is_same: Callable[[str, str], bool],
@@ -132,7 +132,7 @@ def _difference(stored: Mapping[str, Any], asked: Mapping[str, Any]) -> str:
 
 
 def _stored_ids(
-    runs: list[Run],
+    runs: list[RunIds],
     known: list[str],
     recorded: Mapping[str, Any],
     is_same: Callable[[str, str], bool],
@@ -143,7 +143,7 @@ def _stored_ids(
     for stored, key in itertools.product(entries, ("id", "named")):
         by.setdefault((key, entries[stored][key]), []).append(stored)
 
-    def candidates(run: Run) -> tuple[list[str], str]:
+    def candidates(run: RunIds) -> tuple[list[str], str]:
         """The stored runs that it may be, and by what."""
         for key, own, how in (
             ("id", run.unsliced, "content"),

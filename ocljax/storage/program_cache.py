@@ -111,7 +111,7 @@ def _code_identity(even_if_edited: bool = False) -> str | None:
 
 def numeric_settings() -> dict[str, Any]:
     """Those of JAX's settings that change a run's numbers, unless they are as usual."""
-    values = {name: jax.config.values.get(f"jax_{name}", x) for name, x in _USUAL.items()}
+    values = {name: getattr(jax.config, f"jax_{name}", x) for name, x in _USUAL.items()}
     return {name: value for name, value in values.items() if value != _USUAL[name]}
 
 

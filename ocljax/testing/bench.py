@@ -15,9 +15,8 @@ from ocljax.core.model import Weights
 from ocljax.core.randomness import seed_of
 from ocljax.core.rows import PyTree
 from ocljax.core.stream import Stream
-from ocljax.protocols.loop import NO_LIMIT
 from ocljax.protocols.metrics import Scored
-from ocljax.protocols.pds.protocol import pds
+from ocljax.protocols.pds.protocol import NO_LIMIT, pds
 from ocljax.protocols.realtime.protocol import realtime
 from ocljax.runner import unoptimised
 from ocljax.testing.probe import BATCH_SIZE, probe_model, probe_optimizer, probe_stream
@@ -182,5 +181,5 @@ class Bench:
             scored = protocol.score(state, stream).online
             state = protocol.advance(state, stream, budget)
         else:
-            state, scored = protocol.advance(state, stream, budget, most=3)
+            state, scored = protocol.step(state, stream)
         return state, scored, protocol.serve(state)

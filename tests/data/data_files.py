@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from ocljax.data.dataset import Request, Tokenizer
+from ocljax.data.request import Request, Tokenizer
 from ocljax.data.sources.table import table
 
 HEADER = ["date", "city", "temp", "visits", "label"]

@@ -12,7 +12,7 @@ from pyarrow import feather, parquet
 
 from ocljax.config.schema import validate
 from ocljax.core.errors import InputError
-from ocljax.data.dataset import Request
+from ocljax.data.request import Request
 
 ROWS = 120
 CATEGORIES = ("address", "city", "shop", "version", "zip")

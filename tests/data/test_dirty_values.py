@@ -9,9 +9,9 @@ from data_files import real_file
 
 import ocljax
 from ocljax.core.randomness import seed_of
-from ocljax.data.dataset import Request
+from ocljax.data.request import Request
 from ocljax.data.sources.table import table
-from ocljax.runner import plan_run
+from ocljax.runner import run_spec
 
 ROWS = 600
 
@@ -125,13 +125,13 @@ def test_a_label_that_is_never_revealed_has_no_say_in_what_is_wild(tmp_path):
     frame = with_cells("y", range(500, 600, 40), 80)
     frame.to_csv(tmp_path / "t.csv", index=False)
     config = {"data": {"path": str(tmp_path / "t.csv"), "target": "y", "period": 100}}
-    plan = plan_run(config)
-    revealed = plan.protocol.prepare(seed_of(0), plan.data.padded)["feedback"].history
+    spec = run_spec(config)
+    revealed = spec.protocol.prepare(seed_of(0), spec.data.padded)["feedback"].history
     hidden = np.setdiff1d(np.arange(100, 500), revealed)
     frame.loc[hidden, "y"] = np.linspace(12, 90, len(hidden))
     frame.to_csv(tmp_path / "t.csv", index=False)
-    assert plan.data.y[revealed].max() < 20
-    np.testing.assert_array_equal(plan_run(config).data.y[revealed], plan.data.y[revealed])
+    assert spec.data.y[revealed].max() < 20
+    np.testing.assert_array_equal(run_spec(config).data.y[revealed], spec.data.y[revealed])
 
 
 def test_a_feature_that_moves_for_good_is_followed_without_a_note(read):

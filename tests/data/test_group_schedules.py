@@ -7,7 +7,7 @@ import pytest
 from data_files import write_csv
 
 from ocljax.core.errors import InputError
-from ocljax.data.dataset import Request
+from ocljax.data.request import Request
 from ocljax.data.sources.table import table
 from ocljax.streams.divergence import epsilon_kl, shift_schedule
 

@@ -10,9 +10,9 @@ from PIL import Image
 
 from ocljax.core.errors import InputError
 from ocljax.data import limits
-from ocljax.data.dataset import Request
 from ocljax.data.encode.encoder import Encoder
 from ocljax.data.images.decoding import Pixels
+from ocljax.data.request import Request
 from ocljax.data.sources.images import images
 
 

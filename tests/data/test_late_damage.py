@@ -8,7 +8,7 @@ from PIL import Image
 
 import ocljax
 from ocljax.core.host_rows import Streamed, are_sound
-from ocljax.runner import plan_run
+from ocljax.runner import run_spec
 
 DAMAGED = 21
 
@@ -70,8 +70,8 @@ def test_advice_keeps_the_later_rows_in_their_own_periods(tmp_path):
 
 def test_it_is_refused_unless_it_may_be_skipped(tmp_path):
     config, ids = config_in(tmp_path / "photos", 0), np.array([0, DAMAGED])
-    rows = Streamed(plan_run(config).data.dataset.x)
+    rows = Streamed(run_spec(config).data.dataset.x)
     assert (are_sound(rows.take(ids)).tolist(), rows.error) == ([True, False], None)
-    rows = Streamed(plan_run(config, {"data.skip_unreadable": False}).data.dataset.x)
+    rows = Streamed(run_spec(config, {"data.skip_unreadable": False}).data.dataset.x)
     rows.take(ids).block_until_ready()
     assert "21.png is not an image" in str(rows.error)

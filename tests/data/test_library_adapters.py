@@ -11,7 +11,7 @@ from PIL import Image
 
 import ocljax
 from ocljax.core.errors import InputError
-from ocljax.data.dataset import Request
+from ocljax.data.request import Request
 from ocljax.data.sources.indexed import Choosing, Examples, from_examples
 from ocljax.data.sources.tfds import from_tfds, tfds
 from ocljax.data.sources.wilds import from_wilds, wilds

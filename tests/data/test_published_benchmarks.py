@@ -12,7 +12,7 @@ from ocljax.data.benchmarks.civilcomments import civilcomments
 from ocljax.data.benchmarks.cloc import cloc
 from ocljax.data.benchmarks.fmow import fmow
 from ocljax.data.benchmarks.poverty import poverty
-from ocljax.data.dataset import Request
+from ocljax.data.request import Request
 from ocljax.streams.divergence import epsilon_kl
 
 TEXT = Request(tokenizer=LETTERS, oracle=True)

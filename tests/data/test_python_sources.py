@@ -17,8 +17,8 @@ from PIL import Image
 import ocljax
 from ocljax.config.overrides import override
 from ocljax.config.schema import validate
-from ocljax.data.dataset import Request
-from ocljax.runner import plan_run
+from ocljax.data.request import Request
+from ocljax.runner import run_spec
 from ocljax.streams.arrays import assemble
 
 SETTINGS = {"target": "busy", "time": "day", "period": "month"}
@@ -84,7 +84,7 @@ def test_frames_are_swept_resumed_and_told_apart(tmp_path):
     on_file = ocljax.run(stored, {"data.source": "table", "data.path": tmp_path / "rides.parquet"})
     assert scores(runs[0]) == scores(on_file) != scores(runs[1])
     assert len(ocljax.leaderboard(runs)) == 2
-    assert plan_run(stored, {"data.source": rides()}).id == runs[0].id
+    assert run_spec(stored, {"data.source": rides()}).id == runs[0].id
     with pytest.raises(ocljax.InputError, match="Give it again"):
         ocljax.run(stored)
 
@@ -98,7 +98,7 @@ def test_frames_are_swept_resumed_and_told_apart(tmp_path):
 def test_a_frame_is_not_kept_alive():
     frame = rides()
     alive = weakref.ref(frame)
-    plan_run({"data": {"source": frame, **SETTINGS}, **QUICK})
+    run_spec({"data": {"source": frame, **SETTINGS}, **QUICK})
     del frame
     gc.collect()
     assert alive() is None

@@ -4,7 +4,6 @@ import os
 import threading
 from types import SimpleNamespace
 
-import jax
 import numpy as np
 import pyarrow as pa
 import pytest
@@ -31,16 +30,15 @@ class Counted:
 @pytest.fixture
 def streamed(monkeypatch):
     """With the room that large images get."""
-    monkeypatch.setattr("ocljax.core.host_rows._PREFETCH_BYTES", 0)
+    monkeypatch.setattr("ocljax.core.host_rows._KEPT_BYTES", 0)
     return lambda: Streamed(Counted())
 
 
 def test_large_steps_are_read_once(streamed):
     rows, steps = streamed(), np.arange(6 * 1500).reshape(6, 1500)
-    for number in range(-2, len(steps)):
-        if number + 2 < len(steps):
-            rows.announce(steps[number + 2])
-            jax.effects_barrier()
+    for number in range(-1, len(steps)):
+        if number + 1 < len(steps):
+            rows.start_reading(steps[number + 1])
         if number >= 0:
             np.testing.assert_array_equal(rows.take(steps[number])[:, 0], steps[number])
     assert sorted(rows.rows.read) == steps.ravel().tolist()
@@ -49,8 +47,7 @@ def test_large_steps_are_read_once(streamed):
 def test_rows_that_are_never_taken_do_not_pile_up(streamed):
     rows = streamed()
     for ids in np.arange(4000).reshape(40, 100):
-        rows.announce(ids)
-    jax.effects_barrier()
+        rows.start_reading(ids)
     rows.take(np.array([0, 3999])).block_until_ready()
     assert (rows.rows.read.count(0), rows.rows.read.count(3999)) == (2, 1)
 

@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 
 from ocljax import InputError
-from ocljax.data.dataset import Request
+from ocljax.data.request import Request
 from ocljax.data.sources.bike import bike
 from ocljax.data.sources.table import table
 

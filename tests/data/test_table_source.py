@@ -8,7 +8,6 @@ import pytest
 from data_files import HEADER, LETTERS, clean_rows, own_cache, read, real_file, spelled, write_csv  # noqa: F401
 
 from ocljax.core.errors import InputError
-from ocljax.data.dataset import Request, Tokenizer
 from ocljax.data.encode import encoder as encoder_module
 from ocljax.data.encode import text as text_module
 from ocljax.data.encode.encoder import Encoder
@@ -16,6 +15,7 @@ from ocljax.data.encode.features import SPARE_CATEGORIES
 from ocljax.data.encode.fitting import labelled
 from ocljax.data.encode.roles import Roles
 from ocljax.data.read.times import Times
+from ocljax.data.request import Request, Tokenizer
 from ocljax.data.sources.table import table
 from ocljax.data.split.periods import period_numbers
 

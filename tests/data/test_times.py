@@ -6,12 +6,12 @@ import pytest
 from data_files import write_csv
 
 import ocljax
-from ocljax.data.dataset import Request, Tabular
 from ocljax.data.read.conventions import Conventions
 from ocljax.data.read.reading import read_frame
 from ocljax.data.read.times import read_times
+from ocljax.data.request import Request, Tabular
 from ocljax.data.sources.table import table
-from ocljax.runner import plan_run
+from ocljax.runner import run_spec
 
 DAYS = pd.date_range("2024-01-01 14:30", periods=300, freq="D")
 
@@ -129,7 +129,7 @@ def test_the_blind_baseline_and_recent_labels_wait_too_unless_ties_are_ordered(t
 def test_warm_up_and_held_out_rows_hear_nothing_of_their_own_time(tmp_path, day):
     changes = {"protocol": {"name": "realtime", "warmup": 60}, "data.holdout": 0.3}
     rows = np.arange(25 * (day + 1))
-    inputs = [plan_run(tosses(tmp_path, d), changes).data.dataset.x[rows] for d in (None, day)]
+    inputs = [run_spec(tosses(tmp_path, d), changes).data.dataset.x[rows] for d in (None, day)]
     np.testing.assert_array_equal(*inputs)
 
 
@@ -137,4 +137,4 @@ def test_rows_of_one_time_alone_are_refused_with_the_setting(tmp_path):
     config = tosses(tmp_path, days=1, each=200)
     for protocol in ({"name": "pds"}, {"name": "realtime", "warmup": 30}):
         with pytest.raises(ocljax.InputError, match=r"data\.ties to ordered"):
-            plan_run(config | {"protocol": protocol})
+            run_spec(config | {"protocol": protocol})

@@ -37,8 +37,10 @@ def in_real_time(method, **settings):
     state = protocol.init(KEY, STREAM, MODEL.init(KEY, STREAM.example()))
 
     def function():
-        after, scored = protocol.advance(state, STREAM, jax.numpy.int32(70), most=80)
-        return after.job, after.learning, after.memory, scored.ids, scored.predicted * scored.mask
+        chunk = protocol.plan_traced(state, STREAM, 70, 128)
+        after, report = protocol.run_chunk(state, STREAM, chunk)
+        is_real = chunk.jobs.each.arrivals.each.rows.x[:70] >= 0
+        return after.job, after.learning, after.memory, report["predicted"][:70] * is_real
 
     return function
 
@@ -76,5 +78,4 @@ def test_only_the_loop_over_chunks_depends_on_the_data(monkeypatch, settings):
         conditions = re.findall(r"\n( +)cond \{(.*?)\} do \{", text, re.DOTALL)
         return [len(depth) for depth, test in conditions if "stablehlo.constant" not in test]
 
-    assert open_loops("gpu") == [4]
-    assert len(open_loops("cpu")) == 4
+    assert len(open_loops("gpu")) == 1

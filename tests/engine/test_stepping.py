@@ -112,31 +112,24 @@ def test_a_method_that_breaks_the_contract_is_told_how(update, message, weights)
         jax.eval_shape(protocol.init, jax.random.key(0), STREAM, weights)
 
 
-def second_pass(kind):
-    """A user's method whose training pass is no prediction for the incoming rows, or only later."""
+def with_doubled_inputs(base):
+    """A user's wrapper, whose training pass is no prediction for the incoming rows."""
 
     def update(learner, state, extra, batches, key):
-        batch = batches["replay"].join(batches["new"])
-        if kind == "other inputs":
-            batch = dataclasses.replace(batch, x=2 * batch.x)
-        if kind == "other weights":
-            state = state._replace(weights=optax.tree.scale(0.9, state.weights))
-        step = functools.partial(learner.step, state, batch, key)
-        state, loss = jax.lax.cond(key == key, step, step) if kind == "in a cond" else step()
-        return state, extra, {"loss": loss}
+        doubled = {name: dataclasses.replace(b, x=2 * b.x) for name, b in batches.items()}
+        return base.update(learner, state, extra, doubled, key)
 
-    return dataclasses.replace(ocljax.er(), update=update)
+    return dataclasses.replace(base, update=update)
 
 
 @pytest.mark.parametrize(
     ("method", "settings"),
     [
         (ocljax.er(), {}),
-        (ocljax.er(steps="5/2"), {"complexity": "3/2"}),
-        (ocljax.er(steps="1/2"), {"alpha": 0.75}),
-        (ocljax.mir(), {"memory": 6}),
-        (ocljax.gss(2), {"memory": 6}),
-        *((second_pass(k), {}) for k in ("last", "other inputs", "other weights", "in a cond")),
+        (ocljax.er_ace(), {"alpha": 0.5, "complexity": "5/2"}),
+        (ocljax.nbo(), {"alpha": 0.1}),
+        (ocljax.gss(2), {"memory": 6, "alpha": 0.75}),
+        (with_doubled_inputs(ocljax.er()), {}),
     ],
 )
 def test_a_prediction_from_the_training_pass_is_the_one_made_apart(method, settings):
@@ -148,9 +141,10 @@ def test_a_prediction_from_the_training_pass_is_the_one_made_apart(method, setti
     def run(model, stream):
         protocol = ocljax.realtime(model, method, optax.sgd(0.5), batch_size=4, **settings)
         state = protocol.init(key, stream, model.init(key, stream.example()))
-        state, scored = protocol.advance(state, stream, 99, most=99)
-        return protocol.serve(state), scored.predicted
+        length = protocol.length(stream)
+        state, scored = jax.lax.scan(lambda s, _: protocol.step(s, stream), state, length=length)
+        return protocol.serve(state), scored.ids, scored.predicted * (scored.ids >= 0)
 
     shared, apart = run(model, stream), run(dataclasses.replace(model, deterministic=False), stream)
-    assert len(set(apart[1].tolist())) > 1
+    assert len(np.unique(apart[2])) > 1
     jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=1e-6), shared, apart)

@@ -9,7 +9,7 @@ from live_data import batch, config, weights, written
 
 import ocljax
 from ocljax.live.live_model import LiveModel
-from ocljax.runner import WEIGHTS, Runner, make_result, plan_run
+from ocljax.runner import WEIGHTS, Runner, make_result, run_spec
 from ocljax.storage.arrays import under
 
 pytestmark = pytest.mark.xdist_group("live")
@@ -61,7 +61,7 @@ def test_weights_and_online_scores_match(tmp_path, target, overrides):
     batches[2].loc[::2, target] = None
     batches[3] = batches[3].replace({"shop": {"south": "west"}})
     whole = written(pd.concat(batches), tmp_path / "all.csv")
-    (final,) = Runner().train([plan_run(config(whole, target), overrides)], states=True)
+    (final,) = Runner().train([run_spec(config(whole, target), overrides)], states=True)
     backtest = make_result(final)
 
     first = config(written(batches[0], tmp_path / "first.csv"), target)

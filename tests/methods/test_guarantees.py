@@ -94,9 +94,7 @@ def test_no_product_is_left_for_a_gpu_to_round(name, protocol):
     bench = bench_for(name, protocol, "classification")
     functions, stream = bench.build(bench.method), jax.device_put(bench.stream)
     state = jax.eval_shape(functions.init, jax.random.key(0), stream, bench.weights)
-    # A period's step scores too, which is all that FBO does.
-    step = functions.step if bench.by_period else lambda *both: functions.advance(*both, 1, most=1)
-    text = str(jax.make_jaxpr(lambda state: step(state, stream))(state))
+    text = str(jax.make_jaxpr(lambda state: functions.step(state, stream))(state))
     assert text.count("dot_general[") == text.count("precision=(Precision.HIGHEST") > 0
 
 

@@ -10,7 +10,7 @@ from tiny_models import KEY, differentiated, noisy_weights, relative_error, text
 
 import ocljax
 from ocljax.models.text import packing
-from ocljax.runner.placement import Layout
+from ocljax.runner.layout import Layout
 
 
 def main(folder, rows):

@@ -54,9 +54,9 @@ def train(name, lora, ids, labels):
     while state.learning.updates < STEPS and state.period == 1:
         state = advance(state, stream, 1)
     # Longer texts would touch more of what is set aside, so that counts as well as what was used.
-    plan = advance.memory_analysis()
-    planned = plan.argument_size_in_bytes + plan.temp_size_in_bytes
-    planned += plan.output_size_in_bytes - plan.alias_size_in_bytes
+    spec = advance.memory_analysis()
+    planned = spec.argument_size_in_bytes + spec.temp_size_in_bytes
+    planned += spec.output_size_in_bytes - spec.alias_size_in_bytes
     return int(state.learning.updates), bool(state.learning.diverged_at < 0), peak(), planned
 
 

@@ -16,7 +16,7 @@ from tiny_models import KEY, relative_error
 
 import ocljax
 from ocljax import InputError
-from ocljax.runner import plan_run
+from ocljax.runner import run_spec
 
 IMAGES = np.random.default_rng(0).integers(0, 256, (3, 8, 8, 3), np.uint8)
 POOLED = {
@@ -229,6 +229,6 @@ def test_a_revision_chooses_the_commit_and_a_result_records_it(tmp_path, monkeyp
     }
     result = ocljax.run(config)
     assert json.loads(json.dumps(result.to_dict()))["environment"]["revision"] == commits["old"]
-    assert plan_run(config, {"model.revision": "main"}).content != plan_run(config).content
+    assert run_spec(config, {"model.revision": "main"}).content != run_spec(config).content
     with pytest.raises(InputError, match="could not be downloaded"):
         ocljax.run(config, {"model.revision": "absent"})

@@ -13,7 +13,7 @@ from PIL import Image
 from tiny_models import KEY, relative_error
 
 import ocljax
-from ocljax.runner import plan_run
+from ocljax.runner import run_spec
 
 TRAINING = {"optimizer": {"name": "adam", "lr": 0.02}, "batch_size": 4}
 
@@ -61,10 +61,10 @@ def test_adapters_add_their_product_to_the_queries_and_values(tmp_path):
     "changes", [{"method": "ewc"}, {"method": "lwf", "protocol": "realtime"}], ids=str
 )
 def test_no_state_holds_the_frozen_weights(config, changes):
-    plan = plan_run(config | changes)
-    inside = [name for name in plan.key.state if "backbone" in name]
+    spec = run_spec(config | changes)
+    inside = [name for name in spec.functions.state if "backbone" in name]
     assert {name.rpartition("/")[2] for name in inside} == {"lora_a", "lora_b"}
-    assert plan.key.cost.ratio > 1
+    assert spec.functions.cost.ratio > 1
 
 
 def test_a_grid_shares_them_and_gives_what_the_whole_model_predicts(config):
@@ -131,4 +131,4 @@ def test_a_live_vision_transformer(tmp_path, setting):
 
 def test_freezing_and_adapting_exclude_each_other(config):
     with pytest.raises(ocljax.InputError, match=r"model\.freeze.*model\.lora"):
-        plan_run(config, {"model.freeze": True})
+        run_spec(config, {"model.freeze": True})

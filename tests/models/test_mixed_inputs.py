@@ -10,7 +10,7 @@ from PIL import Image
 import ocljax
 from ocljax import InputError
 from ocljax.core.mixed_rows import MixedRows, unmixed
-from ocljax.runner import plan_run
+from ocljax.runner import run_spec
 
 TRAINING = {"optimizer": {"name": "adam", "lr": 0.02}, "batch_size": 8}
 MODELS = [
@@ -71,7 +71,7 @@ def test_a_run_learns_from_both(tmp_path, kind, setting):
     config = config_for(tmp_path, kind, setting)
     result = ocljax.run(config, {"data.period": 40})
     assert result.metrics["avg_online"] == 1
-    assert plan_run(result.config).id == result.id
+    assert run_spec(result.config).id == result.id
 
 
 def test_a_model_is_given_the_pair(tmp_path):
@@ -85,7 +85,7 @@ def test_a_model_is_given_the_pair(tmp_path):
 
     config, seen = config_for(tmp_path, "text", {}), []
     config["model"] = {"name": own, "tokenizer": str(tmp_path / "weights"), "max_tokens": 6}
-    plan_run(config, {"data.period": 40, "data.spare_categories": 1, "method": "nbo"}).key.cost  # noqa: B018
+    assert ocljax.cost(config, {"data.period": 40, "data.spare_categories": 1, "method": "nbo"})
     # A number, two categories, the spare slot and one for all others.
     assert set(seen) == {((6,), np.dtype("int32"), (5,), np.dtype("float32"))}
 
@@ -116,4 +116,4 @@ def test_a_live_model_reads_and_checks_both(tmp_path, kind, setting):
 )
 def test_what_cannot_be_combined_is_refused(tmp_path, kind, changes, message):
     with pytest.raises(InputError, match=message):
-        plan_run(config_for(tmp_path, kind, {}), changes | {"data.period": 40})
+        run_spec(config_for(tmp_path, kind, {}), changes | {"data.period": 40})

@@ -2,7 +2,8 @@
 
 import statistics
 
-from ocljax.results.result import Result, Sweep
+from ocljax.results.result import Result
+from ocljax.results.sweep import Sweep
 
 
 def run(

@@ -15,9 +15,9 @@ from tiny import loop_of
 
 from ocljax.config.loading import read_config
 from ocljax.data.dataset import Dataset
-from ocljax.runner.loop import scheduled
-from ocljax.runner.placement import Layout
-from ocljax.runner.sweep import plan_sweep
+from ocljax.runner.layout import Layout
+from ocljax.runner.placement import schedule
+from ocljax.runner.sweep import sweep_specs
 from ocljax.streams.split import split_rows
 
 IDS = np.arange(2048)
@@ -43,27 +43,27 @@ def noise(request):
     )
 
 
-def flops(plan, layout):
-    return loop_of(plan, layout, 1).compile().cost_analysis()["flops"]
+def flops(spec, layout):
+    return loop_of(spec, layout, 1).compile().cost_analysis()["flops"]
 
 
 def share(config, devices, alone):
     config = config | {"data": {"source": noise}, "model": Small, "compute": {"devices": devices}}
-    plans, needed, spent, divided = plan_sweep(config, {})[0], 0, 0, {}
-    for group, placement in itertools.chain(*itertools.chain(*scheduled(plans, len(plans)))):
-        plan, layout = group[0], placement.layout
+    specs, needed, spent, divided = sweep_specs(config, {})[0], 0, 0, {}
+    for group, placement in itertools.chain(*itertools.chain(*schedule(specs, len(specs)))):
+        spec, layout = group[0], placement.layout
         assert len(layout.devices) == devices
         if layout.spread == "runs":
             own = len(group) / (-(-len(group) // placement.size) * placement.size)
         else:
             # A method's numbers do not change how its batches are divided.
-            kind = re.sub(r"-[\d.]+|,? ?seed.*", "", plan.name)
+            kind = re.sub(r"-[\d.]+|,? ?seed.*", "", spec.name)
             if kind not in alone:
-                alone[kind] = flops(plan, Layout(layout.devices[:1], "runs")), plan
+                alone[kind] = flops(spec, Layout(layout.devices[:1], "runs")), spec
             if kind not in divided:
                 divided[kind] = alone[kind][0] / flops(alone[kind][1], layout) / devices
             own = divided[kind]
-        work = sum(p.key.training_flops(p.protocol.updates(p.data.host)) for p in group)
+        work = sum(p.functions.training_flops(p.protocol.updates(p.data.host)) for p in group)
         needed, spent = needed + work, spent + work / min(own, 1)
     return {"share": needed / spent, "divided": divided}
 

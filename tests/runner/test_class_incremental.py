@@ -12,7 +12,7 @@ from ocljax.config.schema import validate
 from ocljax.data.sources.indexed import Choosing, Examples, from_examples
 from ocljax.data.split.arranging import Cutting
 from ocljax.data.split.tasks import TaskRequest
-from ocljax.runner import plan_run
+from ocljax.runner import run_spec
 
 SCENARIO = {"scenario": "class-incremental", "tasks": 3}
 
@@ -40,7 +40,7 @@ def from_zero(outputs):
 
 def test_the_matrix_and_its_metrics_are_those_of_a_plain_loop(config):
     result = ocljax.run(config, {"model": from_zero, "method": "nbo", "save": "predictions"})
-    data = plan_run(config).data.dataset
+    data = run_spec(config).data.dataset
     x, y, stream = data.x[np.arange(276)], data.y.astype(int), np.concatenate(data.split.train)
     w, matrix = np.zeros((6, 6)), []
     for batch, first in enumerate(range(0, len(stream), 8), 1):
@@ -62,7 +62,7 @@ def test_the_matrix_and_its_metrics_are_those_of_a_plain_loop(config):
 
 
 def tasks_of(config, **changes):
-    data = plan_run(config, {f"data.{key}": v for key, v in changes.items()}).data.dataset
+    data = run_spec(config, {f"data.{key}": v for key, v in changes.items()}).data.dataset
     for task, train, test in zip(
         data.split.tasks, data.split.train[1:], data.split.heldout[1:], strict=True
     ):
@@ -85,10 +85,10 @@ def test_pixels_share_a_scale_that_test_rows_do_not_set():
     pixels = rng.integers(0, 201, (60, 64)) * (np.arange(64) > 5)
     frame = pd.DataFrame(pixels, columns=[f"p{i:02}" for i in range(64)]).assign(y=[*"abc"] * 20)
     config = {"data": {"source": frame, "target": "y", **SCENARIO}}
-    test = plan_run(config).data.dataset.split.heldout[1][0]
+    test = run_spec(config).data.dataset.split.heldout[1][0]
     frame.iloc[test, 0] = pixels[test, 0] = 255
-    np.testing.assert_allclose(plan_run(config).data.dataset.x[np.arange(60)], pixels / 200, 1e-6)
-    assert plan_run(config, {"data.scale": "each"}).data.dataset.x[np.arange(60)].min() < -1
+    np.testing.assert_allclose(run_spec(config).data.dataset.x[np.arange(60)], pixels / 200, 1e-6)
+    assert run_spec(config, {"data.scale": "each"}).data.dataset.x[np.arange(60)].min() < -1
 
     images = pixels.astype(np.uint8).reshape(60, 8, 8, 1)
     examples = Examples("made up", images.__getitem__, np.arange(60) % 3, (*"abc",), {})

@@ -1,5 +1,6 @@
 """A run's id follows from what it computes, so a stored result is never a stale one."""
 
+import dataclasses
 import functools
 import importlib
 import json
@@ -19,7 +20,7 @@ from tiny import config_for, outcome, write_table
 
 import ocljax
 from ocljax.results.leaderboard import comparable
-from ocljax.runner import features, initial_models, plan_run, sweep
+from ocljax.runner import features, initial_models, run_spec, sweep
 from ocljax.runner.initial_models import InitialModels
 from ocljax.storage import program_cache
 
@@ -54,7 +55,7 @@ def in_a_notebook(strength, **names):
 
 
 def id_of(config, **changes):
-    return plan_run(config | changes).id
+    return run_spec(config | changes).id
 
 
 def test_an_edited_function_is_another_run_and_an_unchanged_one_is_reused(config, tmp_path, caplog):
@@ -109,7 +110,7 @@ def test_closures_and_partials_in_a_grid_are_runs_of_their_own(config):
     board = ocljax.leaderboard(result.runs)
     assert [len(standing.runs) for standing in board] == [2, 2, 2]
     assert len({standing.label for standing in board}) == 3
-    assert len(sweep.plan_sweep(config | {"grid": {"method": partials}}, None)[0]) == 3
+    assert len(sweep.sweep_specs(config | {"grid": {"method": partials}}, None)[0]) == 3
 
 
 @pytest.mark.parametrize("part", ["model", "loss", "optimizer", "metric"])
@@ -214,7 +215,7 @@ def test_an_id_is_the_same_in_another_process(config, tmp_path):
         "def metric(actual, predicted): return error(actual, predicted) + len(NAMES)"
     )
     config = config | {"metric": f"{tmp_path}/own.py:metric"}
-    script = f"from ocljax.runner import plan_run; print(plan_run({config}).id)"
+    script = f"from ocljax.runner import run_spec; print(run_spec({config}).id)"
     printed = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert printed.stdout.strip() == id_of(config)
 
@@ -269,10 +270,10 @@ def test_every_image_of_another_librarys_data_set_counts():
         facts = {"y_size": 1, "y_array": np.arange(400) % 2, "n_classes": 2, "metadata_map": None}
         facts |= {"metadata_fields": [], "metadata_array": np.zeros((400, 0)), "split_dict": {}}
         source = ocljax.from_wilds(Pictures(dataset_name="p", split_array=[0] * 400, x=x, **facts))
-        plan = plan_run(
+        spec = run_spec(
             {"data": {"source": source}, "model": lambda outputs: ocljax.linear(outputs)}
         )
-        return plan.id, plan.start_id
+        return spec.id, spec.start_id
 
     assert id_with([]) == id_with([])
     assert not set(id_with([])) & set(id_with([1]))
@@ -301,13 +302,13 @@ def test_cached_features_and_initial_models_follow_all_that_made_them(
 
     monkeypatch.setenv("OCLJAX_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr(initial_models, "_LARGE_BYTES", 0)
-    plan = plan_run({"data": images, "model": {"name": "slim-resnet18", "freeze": True}})
-    blank = np.zeros((len(plan.data.dataset.y), 1))
+    spec = run_spec({"data": images, "model": {"name": "slim-resnet18", "freeze": True}})
+    blank = np.zeros((len(spec.data.dataset.y), 1))
     monkeypatch.setattr(features, "compute_features", lambda *_: [blank])
 
     def fill():
-        features.cached_features(plan.config.model, plan.data.dataset, print)
-        InitialModels().put(plan, {"w": blank})
+        features.cached_features(spec.config.model, spec.data.dataset, print)
+        InitialModels().put(spec, {"w": blank})
         return [len(list((tmp_path / kind).iterdir())) for kind in ("features", "initial")]
 
     assert fill() == fill() == [1, 1]
@@ -317,3 +318,13 @@ def test_cached_features_and_initial_models_follow_all_that_made_them(
         monkeypatch.setattr(module, "commit_of", lambda model: "a later commit")
     with jax.default_matmul_precision("bfloat16" if change == "precision" else None):
         assert fill() == [2, 2]
+
+
+def test_a_method_that_asks_for_other_rows_is_another_run(config):
+    def method_with(**changes):
+        return lambda: dataclasses.replace(ocljax.er(), **changes)
+
+    draws = {"new": ocljax.Epoch(), "replay": ocljax.Sample("recent")}
+    variants = [{}, {"epochs": 3}, {"draws": draws}, {"memory": "reservoir"}]
+    ids = {id_of(config | {"method": method_with(**changes)}) for changes in variants}
+    assert len(ids) == len(variants)

@@ -9,7 +9,7 @@ from scipy.special import softmax
 from tiny import config_for, outcome, write_table
 
 import ocljax
-from ocljax.runner import plan_run
+from ocljax.runner import run_spec
 
 
 @pytest.fixture(scope="module")
@@ -31,7 +31,7 @@ def six_steps(table, task, **changes):
     config |= {"batch_size": 32, "initial": {"epochs": 0}, **changes}
     config["protocol"] |= {"warmup": 48, "complexity": 1}
     config["data"]["regression_set"] = None
-    return ocljax.run(config).weights.params, plan_run(config).data.host.store.y[48:].reshape(6, 32)
+    return ocljax.run(config).weights.params, run_spec(config).data.host.store.y[48:].reshape(6, 32)
 
 
 @pytest.mark.parametrize(
@@ -92,7 +92,7 @@ def test_an_optimisers_rate_is_traced_and_its_config_reruns(table):
     result = ocljax.sweep(config, {"grid": {"optimizer.lr": [0.01, 0.1]}})
     assert result.programs == 1
     assert outcome(result.runs[0]) != outcome(result.runs[1])
-    assert plan_run(result.runs[1].config).id == result.runs[1].id
+    assert run_spec(result.runs[1].config).id == result.runs[1].id
 
 
 @pytest.mark.parametrize(
@@ -139,7 +139,7 @@ def test_each_period_and_the_initial_model_end_at_a_schedule_free_average(table)
     config |= {"optimizer": SCHEDULE_FREE, "batch_size": 64, "save": ["weights", "predictions"]}
     config["initial"] = {"epochs": 3, "batch_size": 64, "optimizer": SCHEDULE_FREE}
     changes = {"data.regression_set": None, "protocol.alpha": 1}
-    result, stream = ocljax.run(config, changes), plan_run(config, changes).data.host
+    result, stream = ocljax.run(config, changes), run_spec(config, changes).data.host
     biases = [jnp.zeros(1)]
     for period in range(4):
         biases.append(by_optax([stream.store.y[stream.train.rows(period)]] * 3, biases[-1]))

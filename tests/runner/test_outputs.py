@@ -101,7 +101,7 @@ def test_saving_changes_no_score_and_no_id(table, method):
 
 def test_the_saved_weights_are_those_that_serve_at_the_end(table):
     config = saving(table, "realtime", "high")
-    result, data = ocljax.run(config), ocljax.runner.plan_run(config).data.dataset
+    result, data = ocljax.run(config), ocljax.runner.run_spec(config).data.dataset
     ids = data.split.regression_test
     outputs, _ = ocljax.mlp(2, (6,)).apply(result.weights, data.x[ids], ids >= 0, None)
     assert np.mean(outputs.argmax(1) == data.y[ids]) == pytest.approx(result.metrics["final_reg"])

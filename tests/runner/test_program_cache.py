@@ -14,25 +14,24 @@ from tiny import assert_close, cli, config_for, outcome, write_config, write_tab
 
 import ocljax
 from ocljax.runner import data
-from ocljax.runner.loop import Runner, briefly_compared
-from ocljax.runner.plan import plan_run
-from ocljax.runner.sweep import plan_sweep
+from ocljax.runner.runner import Runner
+from ocljax.runner.spec import run_spec
 from ocljax.storage import program_cache
 
 SCRIPT = """
 import json, sys, jax.monitoring, ocljax
 from ocljax.core.learner import Learner
 
-counts, gradient = {"traced": 0, "compiled": 0}, Learner.gradient
+counts, apply = {"traced": 0, "compiled": 0}, Learner.apply
 
 def traced(*arguments, **options):
     counts["traced"] += 1
-    return gradient(*arguments, **options)
+    return apply(*arguments, **options)
 
 def compiled(event, **_):
     counts["compiled"] += event.endswith("cache_misses")
 
-Learner.gradient = traced
+Learner.apply = traced
 jax.monitoring.register_event_listener(compiled)
 print(json.dumps({**ocljax.run(sys.argv[1]).to_dict(), **counts}))
 """
@@ -156,28 +155,30 @@ def test_a_users_loop_is_not_traced_again_to_compile_it(table, protocol):
 
         return ocljax.Method(update=update, draws={"new": ocljax.Epoch()})
 
-    plan = plan_run(config_for(table, protocol) | {"method": {"name": counted}})
-    assert plan.id
+    spec = run_spec(config_for(table, protocol) | {"method": {"name": counted}})
+    assert spec.id
     seen = len(traces)
-    (trained,) = Runner().train([plan])
+    (trained,) = Runner().train([spec])
     assert trained.is_sound
     assert len(traces) == seen > 0
 
 
-def test_only_the_short_loops_of_a_comparison_are_compiled_quickly(table):
-    def brief(grid):
-        plans, *_ = plan_sweep(config_for(table) | {"method": {}, "grid": grid}, {})
-        keys = briefly_compared(plans)
-        return {plan.config.method.name for plan in plans if plan.key in keys}
-
-    assert brief({"method.name": ["nbo"], "seed": [0, 1]}) == set()
-    assert brief({"method.name": ["nbo", "er-fifo"]}) == {"nbo", "er-fifo"}
-    assert brief({"method": [{"name": "nbo"}, {"name": "er-fifo", "epochs": 10_000}]}) == {"nbo"}
+@pytest.mark.parametrize("protocol", ["pds", "realtime"])
+def test_a_runs_bits_do_not_depend_on_the_other_methods_in_its_job(table, protocol):
+    config, flag = config_for(table, protocol, "regression"), "jax_disable_most_optimizations"
+    before = jax.config.values[flag]
+    jax.config.update(flag, False)
+    try:
+        alone = ocljax.run(config)
+        together = ocljax.sweep(config, {"grid": {"method": [config["method"], "fbo"]}})
+    finally:
+        jax.config.update(flag, before)
+    assert outcome(together.runs[0]) == outcome(alone)
 
 
 def test_bundled_data_needs_no_table_library():
     script = (
-        "import sys, ocljax.runner.sweep; ocljax.runner.sweep.plan_sweep('bike-realtime', {}); "
+        "import sys, ocljax.runner.sweep; ocljax.runner.sweep.sweep_specs('bike-realtime', {}); "
         "print({'pandas', 'pyarrow'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == "set()"

@@ -9,7 +9,7 @@ from sklearn.metrics import average_precision_score, roc_auc_score
 import ocljax
 from ocljax.core.task import Task
 from ocljax.protocols.metrics import Scored
-from ocljax.runner import plan_run
+from ocljax.runner import run_spec
 
 
 def config_with(tmp_path, rare, common, **data):
@@ -44,7 +44,7 @@ def test_average_precision_is_that_of_the_positive_class(tmp_path, rare, common,
     assert result.data["positive"] == str(positive)
     is_guess = positive == rare and "positive" not in data
     assert any("rarer class" in note for note in result.notes) == is_guess
-    assert plan_run(result.config).id == result.id
+    assert run_spec(result.config).id == result.id
 
 
 def test_a_live_model_is_judged_on_the_same_class(tmp_path):
@@ -58,7 +58,7 @@ def test_a_live_model_is_judged_on_the_same_class(tmp_path):
 
 def test_a_positive_class_that_is_not_there_is_refused(tmp_path):
     with pytest.raises(ocljax.InputError, match=r"data\.positive.*'fraud'"):
-        plan_run(config_with(tmp_path, "fraud", "ok", positive="frad"))
+        run_spec(config_with(tmp_path, "fraud", "ok", positive="frad"))
 
 
 @pytest.mark.parametrize("classes", [2, 4])

@@ -18,7 +18,7 @@ from fsspec.implementations.memory import MemoryFileSystem
 from tiny import assert_close, cli, config_for, finish, launch, outcome, write_config, write_table
 
 import ocljax
-from ocljax.runner.placement import too_big
+from ocljax.runner.layout import too_big
 from ocljax.runner.programs import Programs
 from ocljax.storage import checkpoints
 from ocljax.storage.files import as_path
@@ -190,10 +190,10 @@ def test_mapped_runs_resume_in_smaller_sets_where_they_no_longer_fit(table, tmp_
     interrupt(config, tmp_path, 9, call=ocljax.sweep)
     whole, advance = ocljax.sweep(config), Programs.advance
 
-    def cramped(self, fixed, state, *counts):
+    def cramped(self, fixed, state, chunks):
         if len(state["job"]) > 2:
             raise too_big(2e9, 10**9)
-        return advance(self, fixed, state, *counts)
+        return advance(self, fixed, state, chunks)
 
     monkeypatch.setattr(Programs, "advance", cramped)
     resumed = ocljax.sweep(config, out=tmp_path)

@@ -53,13 +53,13 @@ class Spy:
 
 
 def test_it_sees_the_labels_that_a_network_sees_and_no_others(table):
-    from ocljax.runner import Runner, plan_run
+    from ocljax.runner import Runner, run_spec
 
     Spy.fits.clear()
     result = ocljax.run(retrained(table, Spy, "regression"), {"seed": 3})
-    plan = plan_run(config_for(table, task="regression"), {"seed": 3, "method": "fbo"})
-    (network,) = Runner().train([plan])
-    feedback, data = network.prepared["feedback"], plan.data.dataset
+    spec = run_spec(config_for(table, task="regression"), {"seed": 3, "method": "fbo"})
+    (network,) = Runner().train([spec])
+    feedback, data = network.prepared["feedback"], spec.data.dataset
     for fitted, stop in zip(Spy.fits, feedback.revealed_offsets[1:4], strict=True):
         ids = np.sort([*feedback.ids[:stop], *data.split.regression_train])
         np.testing.assert_array_equal(fitted, data.y[ids])

@@ -8,7 +8,7 @@ from tiny import config_for, outcome, write_table
 
 import ocljax
 from ocljax.data.dataset import Dataset
-from ocljax.runner.plan import plan_run
+from ocljax.runner.spec import run_spec
 from ocljax.streams.split import split_rows
 
 
@@ -27,7 +27,7 @@ def first_input(outputs):
 
 
 def rows_of(config):
-    dataset = plan_run(config).data.dataset
+    dataset = run_spec(config).data.dataset
     return dataset.x[np.arange(240)][:, 0], dataset.y, dataset.split
 
 
@@ -94,7 +94,7 @@ def test_real_time_metrics_are_as_defined(table):
 
 def test_a_config_gives_what_the_functions_beneath_it_give(table):
     config = config_for(table)
-    dataset = plan_run(config).data.dataset
+    dataset = run_spec(config).data.dataset
     ids, key, model = np.arange(240), jax.random.key(0), ocljax.mlp(2, (6,))
     stream = ocljax.make_stream(
         dataset.x[ids], dataset.y, ids // 60, classes=2, regression_set=ids % 3 == 0
@@ -152,7 +152,7 @@ def test_complexity_is_published_measured_or_given(table):
     def complexity(**overrides):
         config = config_for(table, "realtime") | {"model": {"hidden": [256, 256]}, "batch_size": 64}
         return str(
-            plan_run(
+            run_spec(
                 config, {k.replace("_", ".", 1): v for k, v in overrides.items()}
             ).traced.protocol["complexity"]
         )

@@ -9,7 +9,7 @@ from tiny import config_for, outcome, write_table
 import ocljax
 from ocljax.config.methods import METHODS, protocols_of
 from ocljax.core.host_rows import Streamed
-from ocljax.runner import plan_run
+from ocljax.runner import run_spec
 
 pytestmark = pytest.mark.accelerator
 
@@ -40,7 +40,7 @@ def test_every_method_gives_the_same_result(table, protocol, method):
 @pytest.mark.parametrize("protocol", ["pds", "realtime"])
 def test_mapped_runs_are_fed_their_own_rows_without_a_callback(table, protocol, monkeypatch):
     monkeypatch.setattr("jax._src.callback.emit_python_callback", None)
-    monkeypatch.setattr("ocljax.runner.feeding._MOST_STEPS", 2)
+    monkeypatch.setattr("ocljax.runner.streaming._MOST_STEPS", 2)
     monkeypatch.setattr("ocljax.runner.placement.cores", lambda: 1)
     reads, read = [], Streamed.read
     monkeypatch.setattr(Streamed, "read", lambda self, ids: reads.append(ids) or read(self, ids))
@@ -52,7 +52,7 @@ def test_mapped_runs_are_fed_their_own_rows_without_a_callback(table, protocol, 
 
 
 def test_a_row_that_cannot_be_read_stops_a_streamed_run(table):
-    dataset = plan_run(config_for(table)).data.dataset
+    dataset = run_spec(config_for(table)).data.dataset
 
     class Vanishing:
         shape, dtype = dataset.x.shape, dataset.x.dtype

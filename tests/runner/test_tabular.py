@@ -9,7 +9,7 @@ from tiny import cli, config_for, outcome, write_config, write_table
 import ocljax
 from ocljax.config.methods import METHODS, protocols_of
 from ocljax.core.randomness import seed_of
-from ocljax.runner import plan_run
+from ocljax.runner import run_spec
 
 SIZE, WARMUP = 10, 100
 
@@ -45,7 +45,7 @@ def predicted(config):
 
 
 def inputs(config):
-    x = plan_run(config).data.dataset.x
+    x = run_spec(config).data.dataset.x
     return x[np.arange(x.shape[0])]
 
 
@@ -80,9 +80,9 @@ def test_a_label_with_a_delay_of_its_own_is_no_input_until_then():
 @pytest.mark.parametrize("seed", [0, 1])
 def test_hidden_labels_reach_no_input_and_no_prediction(seed):
     frame, settings = wandering(), {"alpha": 0.3, "label_delay": 3}
-    plan = plan_run(in_real_time(frame, **settings), {"seed": seed})
+    spec = run_spec(in_real_time(frame, **settings), {"seed": seed})
     seeded = seed_of(seed)
-    shown = plan.protocol.prepare(seeded, plan.data.padded)["feedback"].history
+    shown = spec.protocol.prepare(seeded, spec.data.padded)["feedback"].history
     hidden = np.setdiff1d(np.arange(WARMUP, len(frame)), shown)
     assert len(hidden) == 350
     same, other = (with_targets(frame, rows) for rows in (hidden, shown[:1]))
@@ -109,7 +109,7 @@ def test_the_history_is_the_mean_of_the_last_labels_that_have_arrived():
 def test_held_out_rows_hear_the_labels_of_their_time_and_give_none():
     config = in_real_time(wandering())
     config["data"]["holdout"] = 0.2
-    heldout = np.concatenate(plan_run(config).data.dataset.split.heldout)
+    heldout = np.concatenate(run_spec(config).data.dataset.split.heldout)
     changed = config | {"data": config["data"] | {"source": with_targets(wandering(), heldout)}}
     np.testing.assert_array_equal(inputs(config), inputs(changed))
     scores = ocljax.run(config).metrics
@@ -162,7 +162,7 @@ def test_a_rare_class_is_learned_and_the_threshold_suits_the_metric():
 
 def test_accuracy_on_a_rare_class_gets_a_warning():
     def warned(metric):
-        notes = plan_run(by_period(rare(), 1500, metric=metric)).config.notes
+        notes = run_spec(by_period(rare(), 1500, metric=metric)).config.notes
         return any("balanced_accuracy" in note and "98" in note for note in notes)
 
     assert warned("accuracy")
@@ -188,11 +188,11 @@ def test_given_settings_win_and_a_result_reruns_as_it_is(tmp_path):
 
 def test_a_table_without_a_model_is_told_of_it(tmp_path):
     config = config_for(write_table(tmp_path / "t.csv"))
-    assert not any("tabular" in note for note in plan_run(config).config.notes)
+    assert not any("tabular" in note for note in run_spec(config).config.notes)
     del config["model"]
-    plan = plan_run(config)
-    assert plan.config.model.name == "mlp"
-    assert any("model=tabular" in note for note in plan.config.notes)
+    spec = run_spec(config)
+    assert spec.config.model.name == "mlp"
+    assert any("model=tabular" in note for note in spec.config.notes)
 
 
 def test_a_regression_has_no_threshold(tmp_path):
@@ -205,7 +205,7 @@ def test_a_regression_has_no_threshold(tmp_path):
 
 def test_a_threshold_is_no_part_of_a_methods_cost():
     config = in_real_time(rare(600)) | {"metric": "macro_f1"}
-    assert plan_run(config, {"protocol.complexity": "measured"}).slowness == 1
+    assert run_spec(config, {"protocol.complexity": "measured"}).slowness == 1
 
 
 def test_arrays_are_encoded_like_a_table():

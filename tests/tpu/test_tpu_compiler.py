@@ -10,8 +10,8 @@ from tiny import loop_of
 
 from ocljax.config.methods import METHODS, protocols_of
 from ocljax.data.dataset import Dataset
-from ocljax.runner import plan_run
-from ocljax.runner.placement import Layout
+from ocljax.runner import run_spec
+from ocljax.runner.layout import Layout
 from ocljax.runner.programs import program_bytes
 from ocljax.streams.split import split_rows
 
@@ -49,9 +49,9 @@ def shaped(inputs, shape, dtype, classes):
 
 
 def compile_loop(config, layout, runs):
-    plan = plan_run(config)
-    program = loop_of(plan, layout, runs).compile()
-    names = f"{plan.config.model.name}, {plan.config.method.name}"
+    spec = run_spec(config)
+    program = loop_of(spec, layout, runs).compile()
+    names = f"{spec.config.model.name}, {spec.config.method.name}"
     print(f"\n{names}: {program_bytes(program) / 2**30:.2f} GiB a device")
     assert 0 < program_bytes(program) < V5E_BYTES
     return program.as_text()

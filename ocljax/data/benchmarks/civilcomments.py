@@ -9,7 +9,8 @@ from ocljax.data.benchmarks import loaders
 from ocljax.data.benchmarks.catalogue import RELEASES, locate
 from ocljax.data.benchmarks.metadata import read_columns
 from ocljax.data.benchmarks.wpds import Design, Scale, build, draw
-from ocljax.data.dataset import Dataset, Request
+from ocljax.data.dataset import Dataset
+from ocljax.data.request import Request
 
 _TEST_POOL, _TRAINING_POOL = 1000, 6000
 _DESIGN = Design(

@@ -11,10 +11,11 @@ import pyarrow.compute as pc
 from ocljax.core.errors import InputError
 from ocljax.core.settings import Size
 from ocljax.data.benchmarks.catalogue import locate
-from ocljax.data.dataset import Dataset, Request
+from ocljax.data.dataset import Dataset
 from ocljax.data.images.decoding import Pixels
 from ocljax.data.images.files import ImageFiles
 from ocljax.data.images.survey import Decoding, survey
+from ocljax.data.request import Request
 from ocljax.data.sources.flat_settings import flat_settings
 from ocljax.data.split.periods import default_period, period_numbers
 from ocljax.storage.cache import fingerprint_of

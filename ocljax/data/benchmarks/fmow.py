@@ -10,8 +10,9 @@ from ocljax.data.benchmarks import loaders
 from ocljax.data.benchmarks.catalogue import locate
 from ocljax.data.benchmarks.metadata import read_columns
 from ocljax.data.benchmarks.wpds import Design, Scale, build, draw
-from ocljax.data.dataset import Dataset, Request
+from ocljax.data.dataset import Dataset
 from ocljax.data.images.survey import Decoding
+from ocljax.data.request import Request
 from ocljax.data.sources.flat_settings import flat_settings
 
 _TEST_POOL = 10_000

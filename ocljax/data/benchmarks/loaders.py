@@ -8,10 +8,10 @@ import pyarrow as pa
 
 from ocljax.data.benchmarks.metadata import read_tokens
 from ocljax.data.benchmarks.wpds import Loaded
-from ocljax.data.dataset import Request
 from ocljax.data.images.decoding import Pixels
 from ocljax.data.images.files import ImageFiles
 from ocljax.data.images.survey import Decoding, survey
+from ocljax.data.request import Request
 
 
 def texts(request: Request, path: Path, column: str) -> Callable[[np.ndarray], Loaded]:

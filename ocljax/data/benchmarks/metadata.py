@@ -9,8 +9,8 @@ import pyarrow as pa
 from pyarrow import csv
 
 from ocljax.core.errors import InputError, unknown
-from ocljax.data.dataset import Request
 from ocljax.data.encode.text import cached_tokens
+from ocljax.data.request import Request
 from ocljax.storage.cache import fingerprint_of
 
 

@@ -12,7 +12,8 @@ from pydantic import Field
 from ocljax.core.errors import InputError
 from ocljax.core.host_rows import HostRows
 from ocljax.data.benchmarks.metadata import read_strings
-from ocljax.data.dataset import Dataset, Groups, Inputs, Request
+from ocljax.data.dataset import Dataset, Groups, Inputs
+from ocljax.data.request import Request
 from ocljax.storage.cache import fingerprint_of
 from ocljax.streams.schedule import apportion, deal, spare_rows
 from ocljax.streams.split import Split

@@ -10,7 +10,6 @@ from pydantic import Field, ValidationError
 from ocljax.core.errors import InputError
 from ocljax.core.host_rows import HostRows
 from ocljax.core.mixed_rows import MixedRows
-from ocljax.data.dataset import Tokenizer
 from ocljax.data.encode.basis import Basis, basis_for, dates_of
 from ocljax.data.encode.column_kinds import settle_decimal
 from ocljax.data.encode.features import Category, Encoding, Features, Number
@@ -23,6 +22,7 @@ from ocljax.data.read.conventions import Added, Conventions, Record
 from ocljax.data.read.frame import Frame
 from ocljax.data.read.reading import is_table_file, read_frame
 from ocljax.data.read.times import time_columns
+from ocljax.data.request import Tokenizer
 
 _DENSE_BYTES = 2**30
 

@@ -6,7 +6,6 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from ocljax.core.errors import InputError
-from ocljax.data.dataset import Tabular
 from ocljax.data.encode import wild
 from ocljax.data.encode.column_kinds import settle_decimal, settle_units
 from ocljax.data.encode.encoder import Encoder
@@ -21,6 +20,7 @@ from ocljax.data.read.conventions import Conventions
 from ocljax.data.read.frame import Frame, normalised
 from ocljax.data.read.numbers import scan_numbers
 from ocljax.data.read.times import Times
+from ocljax.data.request import Tabular
 
 
 @dataclass(frozen=True)

@@ -7,9 +7,9 @@ import numpy as np
 import pyarrow as pa
 
 from ocljax.core.errors import InputError
-from ocljax.data.dataset import Tokenizer
 from ocljax.data.read.conventions import Record
 from ocljax.data.read.frame import Frame
+from ocljax.data.request import Tokenizer
 from ocljax.storage.cache import fingerprint_of, store_path, stored
 
 _TEXTS_AT_ONCE = 32_768

@@ -45,7 +45,7 @@ class Sheet(NamedTuple):
     separator: str | None = None
 
 
-class Layout(NamedTuple):
+class SheetLayout(NamedTuple):
     """Where a table begins in some rows. The better of two layouts is the greater."""
 
     names_found: int
@@ -55,11 +55,11 @@ class Layout(NamedTuple):
     title_rows: int
 
 
-def layout_of(sample: Sequence[Row], expected: Sequence[str]) -> Layout:
+def layout_of(sample: Sequence[Row], expected: Sequence[str]) -> SheetLayout:
     """The header is the row with the most `expected` names, or else the first full one."""
     rows, wanted = [cells for _, cells in sample], set(map(normalised, expected))
     if not rows:
-        return Layout(0, False, 0, 0, 0)
+        return SheetLayout(0, False, 0, 0, 0)
     counts = Counter(map(len, rows))
     width = max(counts, key=lambda width: (counts[width], width))
     top = rows[: max(10, min(50, 20_000 // width))]
@@ -69,7 +69,9 @@ def layout_of(sample: Sequence[Row], expected: Sequence[str]) -> Layout:
     enough = max(min(2, max(filled)), max(filled) - 1)
     header = max(range(len(found)), key=lambda row: (found[row], filled[row] >= enough, -row))
     regularity = sum(len(row) == width for row in rows[header:]) / len(rows[header:])
-    return Layout(found[header], width > 1 and len(rows[header]) > 1, regularity, width, header)
+    return SheetLayout(
+        found[header], width > 1 and len(rows[header]) > 1, regularity, width, header
+    )
 
 
 def read_grid(
@@ -111,7 +113,7 @@ def read_grid(
 def _heading(
     head: list[Row],
     origin: Origin,
-    layout: Layout,
+    layout: SheetLayout,
     expected: Sequence[str],
     conventions: Conventions,
 ) -> tuple[list[str], int, list[str]]:

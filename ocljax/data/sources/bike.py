@@ -9,7 +9,8 @@ import numpy as np
 
 from ocljax.core.errors import unknown
 from ocljax.core.settings import BelowOne, Seed
-from ocljax.data.dataset import Dataset, Request
+from ocljax.data.dataset import Dataset
+from ocljax.data.request import Request
 from ocljax.data.split.cutting import cut_by_time
 from ocljax.storage.cache import fingerprint_of
 from ocljax.streams.arrays import mean_and_scale

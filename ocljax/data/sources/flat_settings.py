@@ -6,7 +6,8 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
-from ocljax.data.dataset import Dataset, Request
+from ocljax.data.dataset import Dataset
+from ocljax.data.request import Request
 
 
 def flat_settings(source: Callable[..., Dataset]) -> Callable[..., Dataset]:

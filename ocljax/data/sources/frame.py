@@ -8,13 +8,14 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from ocljax.core.errors import InputError
-from ocljax.data.dataset import Dataset, Request
+from ocljax.data.dataset import Dataset
 from ocljax.data.encode.roles import Roles
 from ocljax.data.given import library_of
 from ocljax.data.images.survey import Decoding
 from ocljax.data.read.frame import Frame
 from ocljax.data.read.memory import memory_frame
 from ocljax.data.read.once import kept_files
+from ocljax.data.request import Request
 from ocljax.data.sources.flat_settings import flat_settings
 from ocljax.data.sources.objects import required, with_content
 from ocljax.data.sources.table import Scale, from_frame

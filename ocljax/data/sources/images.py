@@ -3,11 +3,12 @@
 from dataclasses import replace
 from pathlib import Path
 
-from ocljax.data.dataset import Dataset, Request
+from ocljax.data.dataset import Dataset
 from ocljax.data.encode.roles import ImageRoles, Roles
 from ocljax.data.images.folders import folder_frame
 from ocljax.data.images.survey import Decoding
 from ocljax.data.read.reading import is_table_file
+from ocljax.data.request import Request
 from ocljax.data.sources.flat_settings import flat_settings
 from ocljax.data.sources.table import from_frame
 from ocljax.data.split.arranging import Cutting

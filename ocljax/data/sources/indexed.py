@@ -13,7 +13,7 @@ from PIL import Image
 from ocljax.core.errors import InputError
 from ocljax.core.host_rows import HostRows
 from ocljax.core.settings import Size
-from ocljax.data.dataset import Dataset, Inputs, Request
+from ocljax.data.dataset import Dataset, Inputs
 from ocljax.data.encode.fitting import Labelled
 from ocljax.data.encode.ordering import in_time_order
 from ocljax.data.encode.roles import Roles
@@ -23,6 +23,7 @@ from ocljax.data.images.decoding import Pixels, UnreadableError, as_rgb, from_ar
 from ocljax.data.images.survey import ImageSize
 from ocljax.data.read.conventions import Conventions
 from ocljax.data.read.frame import Frame, Origin
+from ocljax.data.request import Request
 from ocljax.data.split.arranging import Cutting, arrange
 from ocljax.storage.cache import fingerprint_of, store_path, stored
 from ocljax.streams.arrays import mean_and_scale

@@ -8,7 +8,8 @@ import numpy as np
 
 from ocljax.core.errors import InputError
 from ocljax.core.stream import Parts, Stream
-from ocljax.data.dataset import Dataset, Inputs, Request
+from ocljax.data.dataset import Dataset, Inputs
+from ocljax.data.request import Request
 from ocljax.storage.cache import fingerprint_of
 from ocljax.streams.split import Split
 

@@ -7,13 +7,14 @@ import numpy as np
 
 from ocljax.core.host_rows import HostRows
 from ocljax.core.mixed_rows import MixedRows
-from ocljax.data.dataset import Dataset, Request
+from ocljax.data.dataset import Dataset
 from ocljax.data.encode.fitting import Labelled, labelled
 from ocljax.data.encode.images import fit_images
 from ocljax.data.encode.roles import Roles
 from ocljax.data.encode.shared_scale import shared_scale
 from ocljax.data.images.survey import Decoding, survey
 from ocljax.data.read.frame import Frame
+from ocljax.data.request import Request
 from ocljax.data.selection import Selection
 from ocljax.data.sources.flat_settings import flat_settings
 from ocljax.data.split.arranging import Cutting, arrange

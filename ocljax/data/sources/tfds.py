@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 
 from ocljax.core.errors import InputError, unknown
-from ocljax.data.dataset import Dataset, Request
+from ocljax.data.dataset import Dataset
 from ocljax.data.read.reading import natural_order
+from ocljax.data.request import Request
 from ocljax.data.sources.flat_settings import flat_settings
 from ocljax.data.sources.indexed import Choosing, Examples, from_examples
 from ocljax.data.sources.objects import with_content

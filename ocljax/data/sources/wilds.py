@@ -13,7 +13,8 @@ import numpy as np
 import pandas as pd
 
 from ocljax.core.errors import InputError, unknown
-from ocljax.data.dataset import Dataset, Request
+from ocljax.data.dataset import Dataset
+from ocljax.data.request import Request
 from ocljax.data.sources.flat_settings import flat_settings
 from ocljax.data.sources.indexed import Choosing, Examples, from_examples
 from ocljax.data.sources.objects import with_content

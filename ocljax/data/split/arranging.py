@@ -10,9 +10,10 @@ from pydantic import Field
 from ocljax.core.errors import InputError
 from ocljax.core.host_rows import HostRows
 from ocljax.core.settings import BelowOne, Seed, Size
-from ocljax.data.dataset import Dataset, Groups, Inputs, Request
+from ocljax.data.dataset import Dataset, Groups, Inputs
 from ocljax.data.encode.fitting import Labelled
 from ocljax.data.read.times import as_dates
+from ocljax.data.request import Request
 from ocljax.data.split.cutting import Cut, cut_by_time
 from ocljax.data.split.grouping import check_schedule, read_groups, schedule_rows
 from ocljax.data.split.matching import matching_rows

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from ocljax.core.errors import InputError
-from ocljax.data.dataset import SCALING_ROWS, Request
+from ocljax.data.dataset import SCALING_ROWS
+from ocljax.data.request import Request
 from ocljax.data.split.tasks import TaskRequest
 from ocljax.streams.split import Split, split_rows
 

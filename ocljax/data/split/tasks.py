@@ -10,7 +10,8 @@ import numpy as np
 from pydantic import Field
 
 from ocljax.core.errors import InputError, unknown
-from ocljax.data.dataset import Dataset, Request
+from ocljax.data.dataset import Dataset
+from ocljax.data.request import Request
 from ocljax.streams.split import Split
 
 _TASKS = 5

@@ -6,30 +6,35 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from ocljax.core.learner import Learner
 from ocljax.core.method import Labeller
 from ocljax.core.model import Weights
-from ocljax.core.pools import Pools, Span, size_of
-from ocljax.core.randomness import fold
-from ocljax.core.rows import PADDING, Index, ceil_div
+from ocljax.core.pools import Pools, size_of, with_inputs
+from ocljax.core.randomness import fold, key_of, step_key
+from ocljax.core.rows import PADDING, Array, Batch, Index, ceil_div, namespace, put
 from ocljax.core.store import Store
 from ocljax.core.stream import Stream
-from ocljax.protocols.learning import Learning, Trainer, step_key
-from ocljax.protocols.loop import AHEAD, run_steps
+from ocljax.protocols.epochs import EpochChunk, phase_length, plan_epochs, run_epochs
+from ocljax.protocols.loop import Steps, planned, run_steps, step_numbers
+from ocljax.protocols.trainer import Trainer, TrainerState
 
 
 class Guesses(NamedTuple):
     """The virtual model, and the `size` rows that it has labelled so far."""
 
-    virtual: Learning
+    virtual: TrainerState
     ids: jax.Array
     labels: jax.Array
     size: jax.Array
 
-    @property
-    def span(self) -> Span:
-        return Span(self.ids, 0, self.size, hidden=True, guesses=self.labels)
+
+class LabellingChunk(NamedTuple):
+    """Steps of the virtual model, and then batches to label, each with its key."""
+
+    training: EpochChunk
+    batches: Steps
 
 
 @dataclass(frozen=True)
@@ -65,44 +70,38 @@ class Labelling:
         extra = begin(learner, guesses.virtual.train, guesses.virtual.extra)
         return guesses._replace(virtual=guesses.virtual._replace(extra=extra))
 
-    def steps(self, pools: Pools) -> jax.Array:
+    def length(self, pools: Pools) -> Array:
         batches = ceil_div(size_of(pools["unlabelled"]), self.real.batch_size)
-        return self.virtual.steps(pools) + batches
+        return phase_length(self.virtual, pools) + batches
+
+    def plan(
+        self, store: Store, pools: Pools, seed: Array, between: tuple[Index, Index], room: int
+    ) -> LabellingChunk:
+        xp, size, trained = namespace(seed), self.real.batch_size, phase_length(self.virtual, pools)
+        start, stop = (xp.clip(count, trained, self.length(pools)) - trained for count in between)
+        steps = step_numbers(start, stop - start, room)
+        positions = steps[:, None] * size + np.arange(size, dtype=np.int32)
+        each = (
+            self.real.locate(store, pools["unlabelled"], positions),
+            step_key(fold(seed, 1), steps),
+        )
+        training = plan_epochs(self.virtual, store, pools, fold(seed, 0), between, room)
+        return LabellingChunk(training, planned(each, stop - start, room))
 
     def run(
-        self,
-        learner: Learner,
-        guesses: Guesses,
-        store: Store,
-        pools: Pools,
-        seed: jax.Array,
-        between: tuple[Index, Index],
+        self, learner: Learner, guesses: Guesses, store: Store, chunk: LabellingChunk
     ) -> Guesses:
-        virtual = self.virtual.run_epochs(
-            learner, guesses.virtual, store, pools, fold(seed, 0), between
-        )
-        weights, batch_size = self.virtual.serve(virtual), self.real.batch_size
-        (unlabelled,) = pools["unlabelled"]
+        virtual = run_epochs(self.virtual, learner, guesses.virtual, store, chunk.training)
+        weights = self.virtual.serve(virtual)
 
-        def label_batch(guesses: Guesses, step: jax.Array, key: jax.Array) -> Guesses:
-            positions = step * batch_size + jnp.arange(batch_size)
-            store.announce(unlabelled.at(positions + AHEAD * batch_size))
-            batch = self.real.gather(store, (unlabelled,), positions)
-            labels, keep = self.labeller.label(learner, weights, batch, key)
+        def label_batch(guesses: Guesses, step: tuple[Batch, Array]) -> tuple[Guesses, None]:
+            rows, key = step
+            batch = with_inputs(store, rows)
+            labels, keep = self.labeller.label(learner, weights, batch, key_of(key))
             keep &= batch.mask
-            slots = jnp.where(keep, guesses.size + jnp.cumsum(keep) - 1, len(guesses.ids))
-            return guesses._replace(
-                ids=guesses.ids.at[slots].set(unlabelled.at(positions), mode="drop"),
-                labels=guesses.labels.at[slots].set(labels, mode="drop"),
-                size=guesses.size + keep.sum(dtype=jnp.int32),
-            )
+            slots = jnp.where(keep, guesses.size + jnp.cumsum(keep) - 1, PADDING)
+            ids, labels = put(guesses.ids, slots, rows.x), put(guesses.labels, slots, labels)
+            size = guesses.size + keep.sum(dtype=jnp.int32)
+            return guesses._replace(ids=ids, labels=labels, size=size), None
 
-        trained = self.virtual.steps(pools)
-        start, stop = (jnp.clip(count, trained, self.steps(pools)) - trained for count in between)
-        return run_steps(
-            lambda step: step_key(fold(seed, 1), step),
-            label_batch,
-            guesses._replace(virtual=virtual),
-            start,
-            stop,
-        )
+        return run_steps(label_batch, guesses._replace(virtual=virtual), chunk.batches)[0]

@@ -1,5 +1,6 @@
 """The i.i.d. offline oracle. It reads labels that no learner could have."""
 
+import itertools
 from dataclasses import dataclass
 from typing import Annotated, Any, NamedTuple
 
@@ -11,19 +12,20 @@ from pydantic import Field
 
 from ocljax.core.method import Method
 from ocljax.core.model import Model, Weights
-from ocljax.core.pools import Pools, Span
+from ocljax.core.pools import Pool, Pools, Span, locate
 from ocljax.core.randomness import fold, shuffled
-from ocljax.core.rows import PADDING, Array, Index, PyTree, Scalar, ceil_div
+from ocljax.core.rows import PADDING, Array, Batch, Index, Scalar, ceil_div, put
 from ocljax.core.settings import Share
 from ocljax.core.stream import Stream
-from ocljax.protocols.learning import Learning, Schedule, Trainer
-from ocljax.protocols.loop import stop_after
+from ocljax.protocols.epochs import EpochChunk, phase_length, plan_epochs, run_epochs
+from ocljax.protocols.loop import Steps, planned, run_steps, step_numbers
 from ocljax.protocols.metrics import Scored
-from ocljax.protocols.pds.protocol import reveal_periods, targets_by_period
+from ocljax.protocols.pds.protocol import reveal_periods
 from ocljax.protocols.pds.recorder import PDSRecorder
-from ocljax.protocols.protocol import Protocol, report
+from ocljax.protocols.protocol import Position, Prepared, Protocol, report
 from ocljax.protocols.recorder import Log, Recorder, Report, Scoring
-from ocljax.protocols.scoring import SCORING_BATCHES, blank_predictions, predict
+from ocljax.protocols.scoring import SCORING_BATCHES, blank_predictions, predict_batch
+from ocljax.protocols.trainer import Schedule, Trainer, TrainerState
 
 
 class OracleState(NamedTuple):
@@ -32,12 +34,27 @@ class OracleState(NamedTuple):
     period: jax.Array
     fold: jax.Array
     cursor: jax.Array
-    learning: Learning
+    learning: TrainerState
     untrained: Weights
     predictions: jax.Array
     everything: Any = None
     feedback: Any = None
     seed: Array = None
+
+
+class FoldChunk(NamedTuple):
+    """Steps of one fold's model, and then batches for it to predict.
+
+    Attributes:
+        scoring: Each batch, with its rows' places in `ids`.
+        ids: The period's rows in the order in which the folds take them, and then padding.
+    """
+
+    begins: Array
+    epochs: EpochChunk
+    scoring: Steps
+    ids: Array
+    after: Position
 
 
 @dataclass(frozen=True)
@@ -52,7 +69,7 @@ class Oracle(Protocol):
     folds: int
     alpha: Scalar
 
-    def prepare(self, seed: Array, stream: Stream) -> dict[str, PyTree]:
+    def prepare(self, seed: Array, stream: Stream) -> Prepared:
         everything, feedback = (reveal_periods(stream, alpha, seed) for alpha in (1.0, self.alpha))
         return {"everything": everything, "feedback": feedback, "seed": seed}
 
@@ -68,74 +85,76 @@ class Oracle(Protocol):
             ),
         )
 
+    def plan(
+        self, position: Position, prepared: Prepared, stream: Stream, budget: Index, room: int
+    ) -> FoldChunk:
+        """On the host alone, as only the runner has an oracle."""
+        period, number, cursor = (position[name] for name in ("period", "fold", "cursor"))
+        pools, scored = self._fold(prepared, stream, period, number)
+        seed, between = fold(fold(prepared["seed"], period), number), (cursor, cursor + budget)
+        epochs = plan_epochs(self.trainer, stream.store, pools, seed, between, room)
+
+        size, trained = SCORING_BATCHES * self.trainer.batch_size, phase_length(self.trainer, pools)
+        batches = ceil_div(scored.size, size)
+        start, stop = np.clip(np.array(between) - trained, 0, batches)
+        positions = step_numbers(start, stop - start, room)[:, None] * size + np.arange(size)
+        each = locate(stream.store, (scored,), positions), scored.indices(positions)
+
+        ends = (between[1] >= trained + batches) & (budget > 0)
+        periods_done, next_fold = divmod(number + ends, self._folds(stream))
+        after = {"period": period + periods_done, "fold": next_fold, "cursor": between[1] * ~ends}
+        after = {name: np.int32(count) for name, count in after.items()}
+        return FoldChunk(cursor == 0, epochs, planned(each, stop - start, room), scored.ids, after)
+
     def run_chunk(
-        self, state: OracleState, stream: Stream, position: Index, budget: Index
+        self, state: OracleState, stream: Stream, chunk: FoldChunk
     ) -> tuple[OracleState, Report]:
-        """Up to `budget` steps on the current fold's model, which predicts once it is trained."""
-        period, budget = position + 1, jnp.where(state.period == position + 1, budget, 0)
-        learner = self.trainer.learner(stream)
+        trainer, learner = self.trainer, self.trainer.learner(stream)
         learning = jax.lax.cond(
-            state.cursor == 0,
+            chunk.begins,
             lambda: state.learning._replace(train=learner.start(state.untrained)),
             lambda: state.learning,
         )
-        ids = self._shuffled_ids(state, period)
-        size = state.everything.revealed(state.period).size
-        first, last = (size * k // self._folds(stream) for k in (state.fold, state.fold + 1))
-        past = (state.everything.revealed(0, state.period), stream.regression.span(0))
-        pools: Pools = {"new": (*past, Span(ids, 0, first), Span(ids, last, size - last))}
-        if stream.spare is not None:
-            pools = {"new": (stream.spare.span(state.period),)}
+        learning = run_epochs(trainer, learner, learning, stream.store, chunk.epochs)
 
-        stop = stop_after(state.cursor, budget)
-        seed = fold(fold(state.seed, state.period), state.fold)
-        between = (state.cursor, stop)
-        learning = self.trainer.run_epochs(learner, learning, stream.store, pools, seed, between)
-        trained = (stop >= self.trainer.steps(pools)) & (budget > 0)
+        def predict(predictions: jax.Array, step: tuple[Batch, Array]) -> tuple[jax.Array, None]:
+            (rows, places), weights = step, learning.train.weights
+            found = predict_batch(trainer.model, weights, stream, rows.x, trainer.keeps_outputs)
+            return put(predictions, places, found), None
 
-        places = jnp.arange(len(ids))
-        due = trained & (places >= first) & (places < last)
-        predictions = predict(
-            self.trainer.model,
-            learning.train.weights,
-            stream,
-            jnp.where(due, ids, PADDING),
-            SCORING_BATCHES * self.trainer.batch_size,
-            self.trainer.keeps_outputs,
-        )
-        periods_done, next_fold = jnp.divmod(state.fold + trained, self._folds(stream))
-        state = state._replace(
-            period=state.period + periods_done,
-            fold=next_fold,
-            cursor=jnp.where(trained, 0, stop),
-            learning=learning,
-            predictions=jnp.where(due, predictions.T, state.predictions.T).T,
-        )
-        return state, report(learning, period=state.period, ids=ids, predicted=state.predictions)
+        predictions, _ = run_steps(predict, state.predictions, chunk.scoring)
+        state = state._replace(learning=learning, predictions=predictions)
+        return state._replace(**chunk.after), report(learning, ids=chunk.ids, predicted=predictions)
 
     def updates(self, stream: Stream) -> int:
-        if stream.spare is not None:
-            rows = np.diff(stream.spare.offsets)[1:]
-        else:
-            known = targets_by_period(stream)
-            folds = np.diff(known[1:, None] * np.arange(self.folds + 1) // self.folds)
-            rows = known.cumsum()[1:, None] + len(stream.regression.rows(0)) - folds
-        return int(self.trainer.method.epochs * ceil_div(rows, self.trainer.batch_size).sum())
+        prepared = self.prepare(np.uint32(0), stream)
+        folds = itertools.product(range(1, stream.periods + 1), range(self._folds(stream)))
+        pools = (self._fold(prepared, stream, *place)[0] for place in folds)
+        return sum(int(phase_length(self.trainer, each)) for each in pools)
 
     def recorder(self, stream: Stream, scoring: Scoring) -> Recorder:
         return OracleRecorder(stream, scoring, window=0, trains=True)
 
-    @property
-    def knows_its_rows(self) -> bool:
-        return False  # Its last step predicts a whole fold, for which no block has room.
+    def rows_a_step(self, stream: Stream) -> int:
+        return (1 + SCORING_BATCHES) * self.trainer.batch_size
 
     def _folds(self, stream: Stream) -> int:
         return self.folds if stream.spare is None else 1
 
-    def _shuffled_ids(self, state: OracleState, period: Index) -> jax.Array:
-        rows, places = state.everything.revealed(period), jnp.arange(len(state.predictions))
-        order = shuffled(fold(state.seed, -1 - period), places, rows.size)
-        return jnp.where(places < rows.size, rows.at(order), PADDING)
+    def _fold(
+        self, prepared: Prepared, stream: Stream, period: Index, number: Index
+    ) -> tuple[Pools, Span]:
+        """The rows that this fold's model is trained on, and those that it predicts."""
+        rows = prepared["everything"].revealed(period)
+        ids = np.full(stream.extent.longest_period, PADDING, np.int32)
+        order = shuffled(fold(prepared["seed"], -1 - period), np.arange(rows.size), rows.size)
+        ids[: rows.size] = rows.at(order)
+        first, last = (rows.size * k // self._folds(stream) for k in (number, number + 1))
+        past = (prepared["everything"].revealed(0, period), stream.regression.span(0))
+        trained: Pool = (*past, Span(ids, 0, first), Span(ids, last, rows.size - last))
+        if stream.spare is not None:
+            trained = (stream.spare.span(period),)
+        return {"new": trained}, Span(ids, first, last - first)
 
 
 class OracleRecorder(PDSRecorder):

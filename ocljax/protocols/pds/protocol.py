@@ -2,7 +2,7 @@
 
 import dataclasses
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,26 +11,28 @@ import optax
 
 from ocljax.core.errors import InputError
 from ocljax.core.learner import Clock, Learner
-from ocljax.core.memory import MemoryRule
+from ocljax.core.memory import Eviction, MemoryRule
 from ocljax.core.method import Method
 from ocljax.core.model import Model, Weights
 from ocljax.core.pools import Pools, Span
 from ocljax.core.randomness import fold
-from ocljax.core.rows import Array, Index, PyTree, Scalar, ceil_div, namespace
+from ocljax.core.rows import Array, Index, Scalar, namespace
 from ocljax.core.settings import Share, Size, checked
 from ocljax.core.stream import Stream
 from ocljax.core.trees import narrowed
-from ocljax.protocols.feedback import Feedback, reveal, share_of
-from ocljax.protocols.learning import HEALTHY, Learning, Schedule, Trainer
-from ocljax.protocols.loop import NO_LIMIT, stop_after
+from ocljax.protocols.epochs import EpochChunk, phase_length, plan_epochs, run_epochs
+from ocljax.protocols.feedback import Feedback, reveal
 from ocljax.protocols.memory import Memory, rule_for
 from ocljax.protocols.metrics import Scored
-from ocljax.protocols.pds.labelling import Guesses, Labelling
+from ocljax.protocols.pds.labelling import Guesses, Labelling, LabellingChunk
 from ocljax.protocols.pds.recorder import PDSRecorder
 from ocljax.protocols.pds.remembering import Remembering
-from ocljax.protocols.protocol import Protocol, report
+from ocljax.protocols.protocol import TRACED_ROOM, Position, Prepared, Protocol, report
 from ocljax.protocols.recorder import Recorder, Report, Scoring
 from ocljax.protocols.scoring import SCORING_BATCHES, predict, scored
+from ocljax.protocols.trainer import HEALTHY, Schedule, Trainer, TrainerState
+
+NO_LIMIT = 2**31 - 1
 
 
 class PDSState(NamedTuple):
@@ -38,11 +40,29 @@ class PDSState(NamedTuple):
 
     period: jax.Array
     cursor: jax.Array
-    learning: Learning
+    learning: TrainerState
     guesses: Guesses | None
     feedback: Any = None
     seed: Array = None
     memory: Memory | None = None
+
+
+class PeriodChunk(NamedTuple):
+    """A stretch of one period's steps.
+
+    Attributes:
+        begins: Whether the period starts with it, and `ends` whether it is then over.
+        fills_memory: Whether period 0 enters the memory now. `start` has no seed to do that with.
+        prepared: The `feedback` and the `seed`, if there is a memory to fill.
+    """
+
+    begins: Array
+    fills_memory: Array
+    labelling: LabellingChunk | None
+    epochs: EpochChunk
+    ends: Array
+    prepared: Prepared | None
+    after: Position
 
 
 class PeriodScores(NamedTuple):
@@ -66,13 +86,13 @@ class PDS(Protocol):
     alpha: Scalar
     window: int
     capacity: int | None
-    rule: MemoryRule
+    rule: Eviction | MemoryRule
 
     def length(self, stream: Stream) -> int:
         """How many times to call `step`."""
         return stream.periods
 
-    def prepare(self, seed: Array, stream: Stream) -> dict[str, PyTree]:
+    def prepare(self, seed: Array, stream: Stream) -> Prepared:
         return {"feedback": reveal_periods(stream, self.alpha, seed), "seed": fold(seed, 1)}
 
     def start(self, stream: Stream, weights: Weights) -> PDSState:
@@ -112,106 +132,115 @@ class PDS(Protocol):
 
         The period moves on once its last step is taken. Where it is cut changes nothing.
         """
-        learner = dataclasses.replace(
-            self.trainer.learner(stream),
-            clock=Clock(state.learning.updates, state.period - 1, stream.length.periods),
-        )
-        running = (state.period <= stream.length.periods) & (budget > 0)
+        limit = state.cursor + jnp.minimum(budget, NO_LIMIT - state.cursor)
+
+        def goes_on(now: PDSState) -> jax.Array:
+            is_open = (now.period == state.period) & (now.period <= stream.length.periods)
+            return is_open & (now.cursor < limit)
+
+        def next_chunk(now: PDSState) -> PDSState:
+            steps = jnp.minimum(limit - now.cursor, TRACED_ROOM)
+            return self.run_chunk(now, stream, self.plan_traced(now, stream, steps, TRACED_ROOM))[0]
+
+        return jax.lax.while_loop(goes_on, next_chunk, state)
+
+    def plan(
+        self, position: Position, prepared: Prepared, stream: Stream, budget: Index, room: int
+    ) -> PeriodChunk:
+        period, cursor, feedback = position["period"], position["cursor"], prepared["feedback"]
+        xp, store, seed = namespace(period), stream.store, fold(prepared["seed"], period)
+        pools, running = self.pools(period, feedback, stream), xp.asarray(budget > 0)
+        fills_memory = running & (cursor == 0) & (position.get("memory/offered") == 0)
+        if self._remembering and self.capacity is not None:
+            pools = self._remembering.over(
+                pools, position["memory/ids"], position["memory/offered"]
+            )
+            # No draw from the memory can be planned until it has been filled.
+            running &= ~fills_memory | (feedback.revealed(0).size == 0)
+        stop, first, labelling = cursor + running * budget, np.int32(0), None
+        if self._labelling:
+            # Nor can a step on pseudo-labels be planned until they have all been made.
+            first = self._labelling.length(pools)
+            stop = xp.where(cursor < first, xp.minimum(stop, first), stop)
+            labelling = self._labelling.plan(store, pools, fold(seed, -2), (cursor, stop), room)
+            ids, labels, size = (position[f"guesses/{name}"] for name in ("ids", "labels", "size"))
+            guessed = Span(ids, 0, size * (cursor > 0), hidden=True, guesses=labels)
+            pools = {**pools, "new": (*pools["new"], guessed)}
+        epochs = plan_epochs(self.trainer, store, pools, seed, (cursor - first, stop - first), room)
+        ends = running & (cursor >= first) & epochs.is_last
+        after = {"period": period + ends, "cursor": xp.where(ends, 0, stop).astype(np.int32)}
+        kept = {"feedback": feedback, "seed": prepared["seed"]} if self._remembering else None
+        begins = running & (cursor == 0)
+        return PeriodChunk(begins, fills_memory, labelling, epochs, ends, kept, after)
+
+    def run_chunk(
+        self, state: PDSState, stream: Stream, chunk: PeriodChunk
+    ) -> tuple[PDSState, Report]:
+        clock = Clock(state.learning.updates, state.period - 1, stream.length.periods)
+        learner = dataclasses.replace(self.trainer.learner(stream), clock=clock)
         learning, guesses = jax.lax.cond(
-            running & (state.cursor == 0),
+            chunk.begins,
             lambda: self._begin(learner, state.learning, stream),
             lambda: (state.learning, state.guesses),
         )
-        start, stop = state.cursor, stop_after(state.cursor, running * budget)
-        pools, seed = self.pools(state, stream), fold(state.seed, state.period)
-        labelling_steps, memory = jnp.int32(0), state.memory
 
-        def remember(memory: Memory, when: jax.Array, period: Index, *more: Span) -> Memory:
+        def remember(memory: Memory, is_due: Array, period: Index, *more: Span) -> Memory:
             assert self._remembering
-            rows = (state.feedback.revealed(period), *more)
-            rows = tuple(dataclasses.replace(span, size=span.size * when) for span in rows)
-            given = (self.pools(state, stream), fold(fold(state.seed, period), -3))
+            assert chunk.prepared
+            feedback, seed = chunk.prepared["feedback"], chunk.prepared["seed"]
+            rows = (feedback.revealed(period), *more)
+            rows = tuple(dataclasses.replace(span, size=span.size * is_due) for span in rows)
+            given = (self.pools(state.period, feedback, stream), fold(fold(seed, period), -3))
             return self._remembering.remember(
                 learner, learning, memory, stream.store, *given, *rows
             )
 
-        if self._remembering and memory:
-            # Period 0 enters here and not in `start`, which has no seed.
-            is_first = running & (start == 0) & (memory.offered == 0)
-            memory = remember(memory, is_first, 0, stream.regression.span(0))
-            pools = self._remembering.over(pools, memory)
-
-        if self._labelling and guesses:
-            guesses = self._labelling.run(
-                learner, guesses, stream.store, pools, fold(seed, -2), (start, stop)
-            )
+        memory = state.memory
+        memory = memory and remember(memory, chunk.fills_memory, 0, stream.regression.span(0))
+        if self._labelling and guesses and chunk.labelling:
+            guesses = self._labelling.run(learner, guesses, stream.store, chunk.labelling)
             learning = learning.marked_unless(guesses.virtual.diverged_at == HEALTHY)
-            labelling_steps = self._labelling.steps(pools)
-            pools = {**pools, "new": (*pools["new"], guesses.span)}
-
-        between = (start - labelling_steps, stop - labelling_steps)
-        learning = self.trainer.run_epochs(
-            learner, learning, stream.store, pools, seed, between, memory
-        )
-        finished = running & (stop >= labelling_steps + self.trainer.steps(pools))
-        return state._replace(
-            period=state.period + finished,
-            cursor=jnp.where(finished, 0, stop),
-            learning=learning,
-            guesses=guesses,
-            memory=memory and remember(memory, finished, state.period),
-        )
-
-    def run_chunk(
-        self, state: PDSState, stream: Stream, position: Index, budget: Index
-    ) -> tuple[PDSState, Report]:
-        # A run that has finished the period waits for the others.
-        state = self.advance(state, stream, jnp.where(state.period == position + 1, budget, 0))
-        return state, report(state.learning, period=state.period)
+        learning = run_epochs(self.trainer, learner, learning, stream.store, chunk.epochs, memory)
+        memory = memory and remember(memory, chunk.ends, state.period)
+        state = state._replace(learning=learning, guesses=guesses, memory=memory)
+        return state._replace(**chunk.after), report(learning)
 
     def updates(self, stream: Stream) -> int:
-        method, sizes = self.trainer.method, np.diff(stream.train.offsets)
-        known = targets_by_period(stream)
-        revealed = np.append(known[0], share_of(known[1:], self.alpha))
-        before, periods = np.append(0, revealed.cumsum()), np.arange(len(sizes))
-        pools = {
-            "new": sizes if method.labeller else revealed,
-            "unlabelled": sizes - revealed,
-            "recent": before[periods] - before[np.maximum(periods - self.window, 0)],
-            "past": before[periods],
-            "regression": np.full(len(sizes), len(stream.regression.rows(0))),
-            "newest": sizes,
-            "pending": 0 * sizes,
-        }
-        if self.capacity is not None:
-            pools["recent"] = pools["past"] = np.minimum(pools["past"], self.capacity)
-        rows = np.sum([pools["new" if method.epoch.balanced else p] for p in method.epoch.parts], 0)
-        batches = (ceil_div(count[1:], self.trainer.batch_size) for count in (rows, pools["new"]))
-        return int(method.epochs * method.epoch.cut(*batches).sum())
+        feedback = reveal_periods(stream, self.alpha, np.uint32(0))
+        periods = np.arange(1, stream.periods + 1)
+        pools = self.pools(periods, feedback, stream)
+        if self._remembering and self.capacity is not None:
+            slots = np.broadcast_to(0, self.capacity)
+            pools = self._remembering.over(pools, slots, feedback.revealed(0, periods).size)
+        if self._labelling:
+            pools = {**pools, "new": (*pools["new"], *pools["unlabelled"])}
+        return int(np.broadcast_to(phase_length(self.trainer, pools), periods.shape).sum())
 
     def recorder(self, stream: Stream, scoring: Scoring) -> Recorder:
         return PDSRecorder(stream, scoring, self.window, self.trainer.method.steps > 0)
 
-    def position(self, state: PDSState) -> jax.Array:
-        return state.period - 1
+    def rows_a_step(self, stream: Stream) -> int:
+        virtual = self._labelling.virtual.rows_an_update if self._labelling else 0
+        return self.trainer.rows_an_update + virtual + self.trainer.batch_size * bool(virtual)
 
-    def pools(self, state: PDSState, stream: Stream) -> Pools:
-        period, feedback = state.period, state.feedback
-        pools = {
+    @property
+    def plans_every_read(self) -> bool:
+        return not (self.trainer.method.payload or isinstance(self.rule, MemoryRule))
+
+    def pools(self, period: Index, feedback: Feedback, stream: Stream) -> Pools:
+        return {
             "new": (feedback.revealed(period),),
             "unlabelled": (feedback.hidden(period),),
             "recent": (feedback.revealed(period - self.window, period),),
+            "past": (feedback.revealed(0, period),),
             "regression": (stream.regression.span(0),),
+            "newest": (stream.train.span(period, hidden=True),),
+            "pending": (Span(feedback.ids, 0, 0),),
         }
-        if "past" in self.trainer.method.pools:
-            pools["past"] = (feedback.revealed(0, period),)
-        if "newest" in self.trainer.method.pools:
-            pools["newest"] = (stream.train.span(period, hidden=True),)
-        return pools | {"pending": (Span(feedback.ids, 0, 0),)}
 
     def _begin(
-        self, learner: Learner, learning: Learning, stream: Stream
-    ) -> tuple[Learning, Guesses | None]:
+        self, learner: Learner, learning: TrainerState, stream: Stream
+    ) -> tuple[TrainerState, Guesses | None]:
         begin, train = self.trainer.method.begin, learner.start(learning.train.weights)
         extra = begin(learner, train, learning.extra) if begin else learning.extra
         extra = narrowed(extra, learning.extra)
@@ -234,12 +263,6 @@ def reveal_periods(stream: Stream, alpha: Scalar, seed: Array) -> Feedback:
     """All of period 0's labels, and the share α of each later period's."""
     shares = namespace(alpha).where(np.arange(stream.train.count) == 0, 1, alpha)
     return reveal(stream.train, stream.store.known, shares, fold(seed, 0))
-
-
-def targets_by_period(stream: Stream) -> np.ndarray:
-    return np.diff(
-        np.append(0, stream.store.known[stream.train.ids].cumsum())[stream.train.offsets]
-    )
 
 
 def refusal(method: Method, memory: int | None = None) -> str | None:
@@ -265,7 +288,7 @@ def pds(
     alpha: Share = 0.5,
     window: Size = 3,
     memory: Size | None = None,
-    eviction: Literal["fifo", "reservoir"] | None = None,
+    eviction: Eviction | None = None,
 ) -> PDS:
     """Learn from periods of partly labelled data (Zhai et al., 2023).
 

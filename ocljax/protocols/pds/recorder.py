@@ -1,5 +1,6 @@
 """OCL-PDS's log, a period at a time, and its six metrics."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -45,6 +46,9 @@ class PDSRecorder(Recorder):
 
     def position_at(self, share: float) -> int:
         return round(share * self.stream.periods)
+
+    def is_waiting(self, log: Log, position: Mapping[str, np.ndarray]) -> bool:
+        return position["period"] > log["position"][0] + 1
 
     def rows_to_score(self, log: Log) -> np.ndarray | None:
         done, scored = self.moment(log)

@@ -1,19 +1,21 @@
 """The end of a period, when its revealed rows get their payloads and are offered to the memory."""
 
+import dataclasses
 from dataclasses import dataclass
 
 import jax
 import jax.numpy as jnp
 
 from ocljax.core.learner import Learner
-from ocljax.core.memory import MemoryRule, Offer
+from ocljax.core.memory import Eviction, MemoryRule, Offer, evicted_slots
 from ocljax.core.method import Drawn
-from ocljax.core.pools import Pools, Span, with_inputs
-from ocljax.core.rows import PADDING, Batch, ceil_div
+from ocljax.core.pools import Pools, Span, pick_all, with_inputs
+from ocljax.core.randomness import key_of, step_key
+from ocljax.core.rows import Array, Batch, ceil_div, namespace
 from ocljax.core.store import Store
 from ocljax.core.stream import Stream
-from ocljax.protocols.learning import Learning, Trainer, pick_all, step_key
-from ocljax.protocols.memory import Memory, with_payloads
+from ocljax.protocols.memory import Memory, empty_memory, with_payloads
+from ocljax.protocols.trainer import Trainer, TrainerState
 
 
 @dataclass(frozen=True)
@@ -21,29 +23,28 @@ class Remembering:
     """For a method with a payload, or a run with a bounded memory, or both."""
 
     trainer: Trainer
-    rule: MemoryRule
+    rule: Eviction | MemoryRule
     capacity: int | None
 
-    def init(self, stream: Stream, learning: Learning) -> Memory:
+    def init(self, stream: Stream, learning: TrainerState) -> Memory:
         rows = len(stream.store.y)
         payload = self.trainer.blank_payload(stream, learning.train, learning.extra, rows)
         if self.capacity is None:
             return Memory(None, None, payload, jnp.int32(0))
-        room = min(self.capacity, len(stream.train.ids))
-        ids = jnp.full(room, PADDING, jnp.int32)
-        return Memory(ids, self.rule.init(room), payload, jnp.int32(0))
+        memory = empty_memory(self.rule, min(self.capacity, len(stream.train.ids)))
+        return memory._replace(payload=payload, offered=jnp.int32(0))
 
-    def over(self, pools: Pools, memory: Memory) -> Pools:
+    def over(self, pools: Pools, ids: Array, offered: Array) -> Pools:
         """The pools, with a bounded memory in place of the stored periods."""
         if self.capacity is None:
             return pools
-        held = (Span(memory.ids, 0, jnp.minimum(memory.offered, len(memory.ids))),)
+        held = (Span(ids, 0, namespace(offered).minimum(offered, len(ids))),)
         return {**pools, "recent": held, "past": held}
 
     def remember(
         self,
         learner: Learner,
-        learning: Learning,
+        learning: TrainerState,
         memory: Memory,
         store: Store,
         pools: Pools,
@@ -60,18 +61,20 @@ class Remembering:
             return memory.with_payload(batch.ids, values)
 
         def offer_batch(step: jax.Array, memory: Memory) -> Memory:
-            size, now, count = trainer.batch_size, self.over(pools, memory), memory.offered
+            size, count, key = trainer.batch_size, memory.offered, step_key(seed, step)
             rows = trainer.locate(store, (offered,), step * size + jnp.arange(size))
-            positions = pick_all(self.rule.draws, now, size, seed, step)
-            draws = trainer.gather_all(store, self.rule.draws, now, positions)
-            offer = Offer(
-                learner,
-                learning.train.weights,
-                with_inputs(store, rows) if self.rule is trainer.method.memory else rows,
-                Drawn(with_payloads(memory, draws)),
-                *(count, len(memory.ids), step_key(seed, step)),
-            )
-            rule_state, slots = self.rule.place(memory.rule_state, offer)
+            weights, rule_state = learning.train.weights, memory.rule_state
+            offer = Offer(learner, weights, rows, {}, count, len(memory.ids), key_of(key))
+            if isinstance(rule := self.rule, MemoryRule):
+                now = self.over(pools, memory.ids, count)
+                positions = pick_all(rule.draws, now, size, seed, step)
+                located = trainer.locate_all(store, rule.draws, now, positions)
+                draws = {name: with_inputs(store, batch) for name, batch in located.items()}
+                given = with_inputs(store, rows), Drawn(with_payloads(memory, draws))
+                offer = dataclasses.replace(offer, batch=given[0], batches=given[1])
+                rule_state, slots = rule.place(rule_state, offer)
+            else:
+                slots = evicted_slots(rule, offer.arrivals, offer.capacity, key)
             ids = offer.write(memory.ids, slots, rows.x)
             return Memory(ids, rule_state, memory.payload, count + rows.mask.sum(dtype=jnp.int32))
 

@@ -3,36 +3,48 @@
 import math
 from dataclasses import dataclass
 from fractions import Fraction
-from typing import Any, Literal
+from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 
-from ocljax.core.draws import Epoch
+from ocljax.core.draws import Epoch, batches_in
 from ocljax.core.errors import InputError
-from ocljax.core.memory import MemoryRule
+from ocljax.core.memory import Eviction, MemoryRule
 from ocljax.core.method import Method
 from ocljax.core.model import Model, Weights
 from ocljax.core.randomness import fold
-from ocljax.core.rows import PADDING, Array, Batch, Index, PyTree, Scalar, ceil_div, namespace
+from ocljax.core.rows import Array, Batch, Index, Scalar, ceil_div, namespace, put
 from ocljax.core.settings import Count, Ratio, Share, Size, checked
 from ocljax.core.stream import Parts, Stream
+from ocljax.core.trees import all_finite
 from ocljax.protocols.feedback import as_they_arrive, reveal
-from ocljax.protocols.learning import (
-    Schedule,
-    Trainer,
-)
-from ocljax.protocols.memory import Memory, rule_for
+from ocljax.protocols.loop import masks_steps, run_steps
+from ocljax.protocols.memory import Memory, empty_memory, rule_for
 from ocljax.protocols.metrics import Scored
-from ocljax.protocols.protocol import Protocol, report
-from ocljax.protocols.realtime.jobs import Jobs, RealtimeState, stream_rows
+from ocljax.protocols.protocol import Position, Prepared, Protocol, report
+from ocljax.protocols.realtime.job import JobStep
+from ocljax.protocols.realtime.planning import JobChunk, JobPlanner
 from ocljax.protocols.realtime.recorder import RealtimeRecorder
 from ocljax.protocols.realtime.timetable import Timetable, job_numbers, timetable
 from ocljax.protocols.recorder import Recorder, Report, Scoring
-from ocljax.protocols.scoring import scored
+from ocljax.protocols.scoring import blank_predictions, scored
+from ocljax.protocols.trainer import Schedule, Trainer, TrainerState
 
-_CHUNK_BATCHES = 1024
+
+class RealtimeState(NamedTuple):
+    """`job` is the next to run, and `offered[j]` counts the rows trained on before job j."""
+
+    job: jax.Array
+    learning: TrainerState
+    memory: Memory
+    feedback: Any = None
+    is_revealed: Array = None
+    timetable: Any = None
+    offered: Array = None
+    seed: Array = None
 
 
 @dataclass(frozen=True)
@@ -43,7 +55,7 @@ class Realtime(Protocol):
     alpha: Scalar
     label_delay: int
     capacity: int
-    rule: MemoryRule
+    rule: Eviction | MemoryRule
     delay_column: str | None = None
 
     def batches(self, stream: Stream) -> Any:
@@ -53,7 +65,7 @@ class Realtime(Protocol):
         """How many times to call `step`."""
         return len(job_numbers(self.batches(stream), self.complexity, self.label_delay))
 
-    def prepare(self, seed: Array, stream: Stream) -> dict[str, PyTree]:
+    def prepare(self, seed: Array, stream: Stream) -> Prepared:
         xp, size, offsets = namespace(seed), self.trainer.batch_size, stream.train.offsets
         room = ceil_div(stream.extent.later, size)
         starts = xp.minimum(offsets[1] + size * np.arange(room + 1), offsets[-1]).astype(np.int32)
@@ -75,8 +87,12 @@ class Realtime(Protocol):
             for column, fill in zip(table, (-1, table.predicts_from[-1], 0), strict=True)
         )
         labelled = ((batch >= 0) & (steps > 0)) * xp.diff(feedback.revealed_offsets)[batch]
+        shown = xp.where(
+            xp.arange(len(feedback.ids)) < feedback.revealed_offsets[-1], feedback.ids, -1
+        )
         return {
             "feedback": feedback,
+            "is_revealed": put(xp.zeros(len(stream.store.y), bool), shown, shown >= 0),
             "timetable": Timetable(batch, predicts_from, steps * (labelled > 0)),
             "offered": xp.cumsum(labelled, dtype=np.int32) - labelled,
             "seed": fold(seed, 1),
@@ -84,7 +100,7 @@ class Realtime(Protocol):
 
     def start(self, stream: Stream, weights: Weights) -> RealtimeState:
         capacity = min(self.capacity, stream.extent.later)
-        memory = Memory(jnp.full(capacity, PADDING, jnp.int32), self.rule.init(capacity))
+        memory = empty_memory(self.rule, capacity)
         state = RealtimeState(jnp.int32(0), self.trainer.init(stream, weights), memory)
         if not (payload := self.trainer.method.payload):
             return state
@@ -105,26 +121,34 @@ class Realtime(Protocol):
 
     def step(self, state: RealtimeState, stream: Stream) -> tuple[RealtimeState, Scored]:
         """Run one job: predict the batches that arrive meanwhile, and train on the first."""
-        return self.advance(state, stream, 1, most=1)
+        chunk = self.plan_traced(state, stream, 1, 1)
+        state, found = self.run_chunk(state, stream, chunk)
+        ids = chunk.jobs.each.arrivals.each.rows.x.ravel()
+        return state, scored(stream, ids, found["predicted"].ravel())
 
-    def advance(
-        self, state: RealtimeState, stream: Stream, jobs: Index, *, most: int
-    ) -> tuple[RealtimeState, Scored]:
-        """`step`, `jobs` times over. That may be traced, and is cut to the static `most`."""
-        after, predictions = self._jobs(state, stream).run(jobs, most)
-        size = self.trainer.batch_size
-        first, last = state.timetable.predicts_from[jnp.stack([state.job, after.job])]
-        rows = stream_rows(stream, first * size, (last - first) * size)
-        return after, scored(stream, rows.at(jnp.arange(len(predictions))), predictions)
+    def plan(
+        self, position: Position, prepared: Prepared, stream: Stream, budget: Index, room: int
+    ) -> JobChunk:
+        return self._planner(stream).plan(position, prepared, budget, room)
 
     def run_chunk(
-        self, state: RealtimeState, stream: Stream, position: Index, budget: Index
+        self, state: RealtimeState, stream: Stream, chunk: JobChunk
     ) -> tuple[RealtimeState, Report]:
-        most = math.ceil(_CHUNK_BATCHES / self.complexity)
-        # The runs share one `job`, so that under vmap they share one loop counter too.
-        state = state._replace(job=jnp.asarray(position))
-        state, predictions = self._jobs(state, stream).run(budget, most)
-        return state, report(state.learning, job=state.job, predicted=predictions)
+        planner, masked = (
+            self._planner(stream),
+            masks_steps(stream.store, state.learning.train.weights),
+        )
+        step = JobStep(self.trainer, self.rule, stream, planner.trains_on_first_arrival, masked)
+        shape = planner.most_arrivals, self.trainer.batch_size
+        blank = blank_predictions(stream, shape, self.trainer.keeps_outputs)
+        carry = state.learning, state.memory
+        (learning, memory), predicted = run_steps(
+            step, carry, chunk.jobs, masked=masked, blank=blank
+        )
+        learning = learning.marked_unless(~chunk.is_last | all_finite(learning.train.weights))
+        memory = memory._replace(ids=chunk.after.get("memory/ids", memory.ids))
+        state = state._replace(job=chunk.after["job"], learning=learning, memory=memory)
+        return state, report(learning, predicted=predicted)
 
     def updates(self, stream: Stream) -> int:
         return int(self.prepare(np.uint32(0), stream)["timetable"].steps.sum())
@@ -133,25 +157,25 @@ class Realtime(Protocol):
         timing = (self._timetable(stream), self.trainer.batch_size, self.label_delay)
         return RealtimeRecorder(stream, scoring, *timing)
 
+    def rows_a_step(self, stream: Stream) -> int:
+        method, size = self.trainer.method, self.trainer.batch_size
+        batches = self._planner(stream).most_arrivals * (1 + bool(method.observe))
+        if isinstance(self.rule, MemoryRule):
+            batches += sum(map(batches_in, self.rule.draws.values()))
+        # Late rows are searched for among as many as the memory holds.
+        searched = self.capacity * ("pending" in method.pools and stream.delays is not None)
+        return batches * size + math.ceil(method.steps) * self.trainer.rows_an_update + searched
+
     @property
-    def most_in_a_step(self) -> tuple[int, int]:
-        return math.ceil(self.trainer.method.steps), math.ceil(self.complexity)
-
-    def position(self, state: RealtimeState) -> Array:
-        return state.job
-
-    def rows_scored(self, position: Index, after: Any, stream: Stream, most: int) -> Array:
-        size = self.trainer.batch_size
-        first, last = after.timetable.predicts_from[jnp.stack([position, after.job])]
-        rows = stream_rows(stream, first * size, (last - first) * size)
-        return rows.at(jnp.arange(math.ceil(most * self.complexity) * size))
+    def plans_every_read(self) -> bool:
+        return not isinstance(self.rule, MemoryRule)
 
     def _timetable(self, stream: Stream) -> Timetable:
         steps = self.trainer.method.steps
         return timetable(int(self.batches(stream)), self.complexity, steps, self.label_delay)
 
-    def _jobs(self, state: RealtimeState, stream: Stream) -> Jobs:
-        return Jobs(self.trainer, self.rule, self.complexity, self.label_delay, state, stream)
+    def _planner(self, stream: Stream) -> JobPlanner:
+        return JobPlanner(self.trainer, self.rule, self.complexity, self.label_delay, stream)
 
 
 def refusal(method: Method, memory: int | None = None) -> str | None:
@@ -177,7 +201,7 @@ def realtime(
     label_delay: Count | str = 0,
     alpha: Share = 1.0,
     memory: Size = 1000,
-    eviction: Literal["fifo", "reservoir"] | None = None,
+    eviction: Eviction | None = None,
 ) -> Realtime:
     """Learn from a stream that does not wait (Ghunaim et al., 2023).
 

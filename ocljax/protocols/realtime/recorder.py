@@ -111,8 +111,13 @@ class RealtimeRecorder(Recorder):
     def record_chunk(self, log: Log, report: Report, seconds: float) -> None:
         super().record_chunk(log, report, seconds)
         log["chunk_start"][:], log["position"][:] = log["position"], report["job"]
-        rows = self._last_chunk(log)
-        predicted = self.in_own_units(report["predicted"][:, : len(self.ids[rows])])
+        rows, first = self._last_chunk(log), log["chunk_start"][0]
+        # Each job has room for the most batches that any predicts.
+        counts = np.diff(self.table.predicts_from[first : log["position"][0] + 1])
+        jobs, batches = (np.arange(report["predicted"].shape[2]) < counts[:, None]).nonzero()
+        predicted = report["predicted"][:, jobs, batches]
+        predicted = predicted.reshape(len(predicted), -1, *predicted.shape[3:])
+        predicted = self.in_own_units(predicted[:, : len(self.ids[rows])])
         log["predicted"][:, rows] = predicted
         self.mark_if_not_finite(log, predicted)
 

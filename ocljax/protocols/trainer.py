@@ -1,49 +1,32 @@
-"""Calling a method: the part of the state that updates change, and a phase of epochs."""
+"""Calling a method: the part of a state that updates change, and one update."""
 
 import dataclasses
-import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from operator import is_
 from typing import NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import optax
-from jax.extend.core import get_opaque_trace_state
 
-from ocljax.core.draws import Draw, Epoch, batches_in
+from ocljax.core.draws import Draw, batches_in
 from ocljax.core.errors import InputError
-from ocljax.core.learner import Learner, TrainState, schedule_free_states
-from ocljax.core.method import Batches, Diagnostics, Drawn, Method
+from ocljax.core.learner import Learner, TrainState
+from ocljax.core.method import Batches, Diagnostics, Drawn, GivesOutputs, Method
 from ocljax.core.model import Model, Weights
-from ocljax.core.pools import (
-    Pool,
-    Pools,
-    epoch_steps,
-    ids_at,
-    locate,
-    pick,
-    pool_for,
-    size_of,
-    with_inputs,
-)
-from ocljax.core.randomness import fold, key_of
-from ocljax.core.rows import PADDING, Batch, Index, PyTree, Scalar, ceil_div, lookup
-from ocljax.core.store import Store, UnplannedReadError
+from ocljax.core.pools import Pool, Pools, ids_at, locate, pool_for, size_of, with_inputs
+from ocljax.core.rows import PADDING, Array, Batch, PyTree, Scalar, ceil_div, lookup
+from ocljax.core.store import Store
 from ocljax.core.stream import Stream
 from ocljax.core.task import Loss, Task
 from ocljax.core.trees import all_finite, narrowed
-from ocljax.protocols.loop import AHEAD, CHUNK, has_fixed_loops, kept_if, run_steps
-from ocljax.protocols.memory import Memory, with_payloads
 
 Schedule: TypeAlias = Callable[[jax.Array], Scalar]
 
 HEALTHY = -1
-_EARLY_BYTES, _EARLY_BYTES_ON_CPU = 2**25, 2**19  # On a CPU they must stay in its cache.
 
 
-class Learning(NamedTuple):
+class TrainerState(NamedTuple):
     """A model in training under a method.
 
     Attributes:
@@ -60,7 +43,7 @@ class Learning(NamedTuple):
     totals: Diagnostics
     class_counts: jax.Array | None = None
 
-    def marked_unless(self, finite: jax.Array) -> "Learning":
+    def marked_unless(self, finite: jax.Array) -> "TrainerState":
         newly = (self.diverged_at == HEALTHY) & ~finite
         return self._replace(diverged_at=jnp.where(newly, self.updates, self.diverged_at))
 
@@ -86,6 +69,10 @@ class Trainer:
     class_weight: str | tuple[float, ...] | None = None
     keeps_outputs: bool = False
 
+    @property
+    def rows_an_update(self) -> int:
+        return self.batch_size * sum(map(batches_in, self.method.draws.values()))
+
     def learner(self, stream: Stream) -> Learner:
         given = jnp.array(self.class_weight) if isinstance(self.class_weight, tuple) else None
         task = Task(stream.task.classes, self.loss, given)
@@ -104,7 +91,7 @@ class Trainer:
         """The model that predicts with the weights of `serve`."""
         return self.method.predictor(self.model, Task(stream.task.classes, self.loss))
 
-    def init(self, stream: Stream, weights: Weights) -> Learning:
+    def init(self, stream: Stream, weights: Weights) -> TrainerState:
         learner = self.learner(stream)
         train = learner.start(weights)
         extra = self.method.init(learner, train)
@@ -125,7 +112,7 @@ class Trainer:
         counts = (
             jnp.zeros(stream.task.outputs, jnp.int32) if self.class_weight == "balanced" else None
         )
-        learning = Learning(train, extra, jnp.int32(0), jnp.int32(HEALTHY), totals, counts)
+        learning = TrainerState(train, extra, jnp.int32(0), jnp.int32(HEALTHY), totals, counts)
         return learning.marked_unless(all_finite(weights))
 
     def _blank(self, store: Store, rows: int) -> Batch:
@@ -157,48 +144,39 @@ class Trainer:
             )
         return jax.tree.map(lambda leaf: jnp.zeros((rows, *leaf.shape[1:]), leaf.dtype), shapes)
 
-    def locate(
-        self, store: Store, pool: Pool, positions: jax.Array, ids: jax.Array | None = None
-    ) -> Batch:
+    def locate(self, store: Store, pool: Pool, positions: Array, ids: Array = None) -> Batch:
         """`pools.locate`, for a batch that the method will see."""
         located = locate(store, pool, positions, ids)
         return dataclasses.replace(located, row_ids=located.x if self.method.has_row_ids else None)
 
-    def gather(self, store: Store, pool: Pool, positions: jax.Array) -> Batch:
-        return with_inputs(store, self.locate(store, pool, positions))
-
-    def gather_all(
-        self,
-        store: Store,
-        draws: Mapping[str, Draw],
-        pools: Pools,
-        positions: Mapping[str, jax.Array],
+    def locate_all(
+        self, store: Store, draws: Mapping[str, Draw], pools: Pools, positions: Mapping[str, Array]
     ) -> Batches:
-        return {n: self.gather(store, pool_for(d, pools), positions[n]) for n, d in draws.items()}
+        return {n: self.locate(store, pool_for(d, pools), positions[n]) for n, d in draws.items()}
 
     def fold_batches(
         self, store: Store, pool: Pool, add: Callable[[PyTree, Batch], PyTree], carry: PyTree
     ) -> PyTree:
         """`carry = add(carry, batch)` over the pool's labelled rows, in their order."""
-        if store.held is not None:
-            raise UnplannedReadError
 
         def add_batch(step: jax.Array, carry: PyTree) -> PyTree:
             positions = step * self.batch_size + jnp.arange(self.batch_size)
-            store.announce(ids_at(pool, positions + AHEAD * self.batch_size))
             known = lookup(store.known, ids_at(pool, positions))
-            batch = self.gather(store, pool, jnp.where(known, positions, PADDING))
-            return narrowed(add(carry, batch), carry)
+            located = self.locate(store, pool, jnp.where(known, positions, PADDING))
+            return narrowed(add(carry, with_inputs(store, located)), carry)
 
         return jax.lax.fori_loop(0, ceil_div(size_of(pool), self.batch_size), add_batch, carry)
 
     def update(
-        self, learner: Learner, learning: Learning, batches: Batches, key: jax.Array, at: Scalar
-    ) -> Learning:
-        """One update, made when the share `at` of the training phase has gone by."""
+        self, learner: Learner, learning: TrainerState, batches: Batches, key: jax.Array, at: Scalar
+    ) -> tuple[TrainerState, jax.Array | None]:
+        """One update, made when the share `at` of the training phase has gone by.
+
+        Also returns its outputs for the `Epoch` batch, if the method gives them.
+        """
         task, counts = learner.task, learning.class_counts
         if counts is not None:
-            batch = self._epoch_batch(batches)
+            batch = batches[self.method.epoch_name]
             counts += ((batch.y[:, None] == jnp.arange(task.outputs)) & batch.mask[:, None]).sum(0)
             # A class that only the other draws hold counts as seen once.
             each = jnp.maximum(counts, 1)
@@ -210,133 +188,23 @@ class Trainer:
             clock=dataclasses.replace(learner.clock, updates=learning.updates),
             rate=self.schedule(jnp.asarray(at)) if self.schedule else 1.0,
         )
-        train, extra, seen = self.method.update(
-            learner, learning.train, learning.extra, Drawn(batches), key
+        update, arguments = (
+            self.method.update,
+            (learning.train, learning.extra, Drawn(batches), key),
         )
+        if isinstance(update, GivesOutputs):
+            train, extra, seen, outputs = update.with_outputs(learner, *arguments)
+        else:
+            (train, extra, seen), outputs = update(learner, *arguments), None
         totals = {name: t + jnp.float32(seen[name]) for name, t in learning.totals.items()}
         learning = learning.marked_unless(jnp.isfinite(seen["loss"]))
-        updated = Learning(train, extra, learning.updates + 1, learning.diverged_at, totals, counts)
-        return narrowed(updated, learning)
-
-    def _epoch_batch(self, batches: Batches) -> Batch:
-        return next(batches[n] for n, draw in self.method.draws.items() if isinstance(draw, Epoch))
-
-    def update_with_outputs(
-        self, learner: Learner, learning: Learning, batches: Batches, key: jax.Array, at: Scalar
-    ) -> tuple[Learning, jax.Array | None]:
-        """`update`, and the serving model's outputs for its `Epoch` batch if it computed them."""
-        served, trace = jax.tree.leaves(self.serve(learning)), get_opaque_trace_state()
-        new = self._epoch_batch(batches)
-        found: list[jax.Array] = []
-
-        def watch(used: Learner, weights: Weights, batch: Batch, outputs: jax.Array) -> None:
-            same = used.model is self.model and all(map(is_, jax.tree.leaves(weights), served))
-            # A value from inside the method's own cond, scan or vmap cannot be taken out of it.
-            if same and trace == get_opaque_trace_state():
-                start = batch.place_of(new)
-                found.extend([] if start is None else [outputs[start : start + len(new.mask)]])
-
-        if self.model.deterministic:
-            learner = dataclasses.replace(learner, on_pass=watch)
-        return self.update(learner, learning, batches, key, at), next(iter(found), None)
-
-    def steps(self, pools: Pools) -> jax.Array:
-        """The length of a phase of epochs over these pools."""
-        return self.method.epochs * epoch_steps(self.method.epoch, pools, self.batch_size)
-
-    def run_epochs(
-        self,
-        learner: Learner,
-        learning: Learning,
-        store: Store,
-        pools: Pools,
-        seed: jax.Array,
-        between: tuple[Index, Index],
-        memory: Memory | None = None,
-    ) -> Learning:
-        """The steps of the phase that lie `between` two counts. Cutting a phase changes nothing."""
-        if self.method.steps == 0:
-            return learning
-        draws, steps = self.method.draws, self.steps(pools)
-
-        def plan(step: jax.Array) -> PyTree:
-            positions = pick_all(draws, pools, self.batch_size, seed, step)
-            located = {
-                n: self.locate(store, pool_for(d, pools), positions[n]) for n, d in draws.items()
-            }
-            return read_early(store, located), step_key(seed, step), step / steps
-
-        def body(learning: Learning, step: jax.Array, planned: PyTree) -> Learning:
-            batches = with_payloads(memory, read_late(store, planned[0]))
-            return self.update(learner, learning, batches, *planned[1:])
-
-        def announce(learning: Learning, planned: PyTree) -> None:
-            for batch in planned[0].values():
-                store.announce(batch.x)
-
-        start, stop = (jnp.clip(count, 0, steps) for count in between)
-        learning = run_steps(
-            plan,
-            body,
-            learning,
-            start,
-            stop,
-            announce=announce if store.is_streamed else None,
-            fixed=has_fixed_loops(store, learning.train.weights),
+        updated = TrainerState(
+            train, extra, learning.updates + 1, learning.diverged_at, totals, counts
         )
-        if schedule_free_states(learning.train.opt_state):
-            # The phase's result is its average, and the next phase starts from there.
-            ended = learner.start(learning.train.serving)
-            learning = learning._replace(train=kept_if(stop >= steps, ended, learning.train))
-        return learning.marked_unless((stop < steps) | all_finite(learning.train.weights))
+        return narrowed(updated, learning), outputs
 
-    def serve(self, learning: Learning) -> Weights:
+    def serve(self, learning: TrainerState) -> Weights:
         return self.method.served(learning.train, learning.extra)
-
-
-def pick_all(
-    draws: Mapping[str, Draw], pools: Pools, batch_size: int, seed: jax.Array, step: Index
-) -> dict[str, jax.Array]:
-    """Each draw's positions. Methods that make the same draws see the same rows."""
-    samples = [name for name, draw in draws.items() if not isinstance(draw, Epoch)]
-    lanes = {name: 2 + number for number, name in enumerate(samples)}
-    return {
-        name: pick(draw, pools, batch_size, fold(seed, lanes.get(name, 1)), step)
-        for name, draw in draws.items()
-    }
-
-
-def step_key(seed: jax.Array, step: Index) -> jax.Array:
-    return key_of(fold(fold(seed, 0), step))
-
-
-def _reads_early(store: Store, located: Batches) -> bool:
-    """Whether a whole chunk's inputs are small enough to gather before its loop."""
-    if store.is_streamed or store.batch_sharding:
-        return False
-    row = sum(math.prod(x.shape[1:]) * x.dtype.itemsize for x in jax.tree.leaves(store.x))
-    most = _EARLY_BYTES_ON_CPU if jax.default_backend() == "cpu" else _EARLY_BYTES
-    return CHUNK * row * sum(len(batch.mask) for batch in located.values()) <= most
-
-
-def read_early(store: Store, located: Batches) -> Batches:
-    """For a step's plan. Exactly one of this and `read_late` reads the inputs."""
-    if _reads_early(store, located):
-        return {name: with_inputs(store, batch) for name, batch in located.items()}
-    return located
-
-
-def read_late(store: Store, planned: Batches) -> Batches:
-    if _reads_early(store, planned):
-        return planned
-    return {name: with_inputs(store, batch) for name, batch in planned.items()}
-
-
-def announce_all(
-    store: Store, draws: Mapping[str, Draw], pools: Pools, positions: Mapping[str, jax.Array]
-) -> None:
-    for name, at in positions.items():
-        store.announce(ids_at(pool_for(draws[name], pools), at))
 
 
 def _strongly_typed(leaf: Scalar) -> jax.Array:

@@ -4,57 +4,69 @@ import contextlib
 import dataclasses
 import functools
 import json
+import pkgutil
 from collections.abc import Mapping
 from dataclasses import dataclass
 from fractions import Fraction
-from typing import Any
+from typing import Any, ClassVar
 
 from ocljax.config.choices import Choice, plain
 from ocljax.config.loading import ConfigSource, read_config
-from ocljax.config.methods import notation, published_complexity, refusal
+from ocljax.config.methods import build_method, notation, published_complexity, refusal
 from ocljax.config.models import commit_of, weights_identity
 from ocljax.config.overrides import override
 from ocljax.config.positive import metric_on
 from ocljax.config.protocols import PROTOCOLS
+from ocljax.config.recipes import TRY_TABULAR
 from ocljax.config.schema import SWEEP_KEYS, Config, validate
-from ocljax.config.tabular import TRY_TABULAR, completed
 from ocljax.config.traced import TracedConfig, initial_config, traced_config
 from ocljax.core.errors import InputError
 from ocljax.data import limits
 from ocljax.protocols.protocol import Protocol
 from ocljax.protocols.recorder import Scoring
 from ocljax.runner.data import DataCache, RunData
+from ocljax.runner.functions import FunctionCache, RunFunctions
 from ocljax.runner.revealing import Views
-from ocljax.runner.tracing import ProgramKey, ProgramKeys
 from ocljax.storage.arrays import under
 from ocljax.storage.cache import fingerprint_of
 from ocljax.storage.program_cache import numeric_settings
 
 
 @dataclass(frozen=True, eq=False)
-class Plan:
+class RunSpec:
     """One run, or one initial model's training, ready to start. Its config is fully resolved."""
 
     config: Config
     data: RunData
     traced: TracedConfig
-    keys: ProgramKeys
+    cache: FunctionCache
     is_initial: bool = False
+    shares_rows: bool = False  # See `sharing_rows`.
     stored_id: str | None = None  # What an earlier version called it, in its output folder.
+    has_program: ClassVar[bool] = True
 
     @functools.cached_property
-    def key(self) -> ProgramKey:
-        return self.keys.get(self.traced, self.data)
+    def functions(self) -> RunFunctions:
+        return self.cache.get(self.traced, self.data)
+
+    @functools.cached_property
+    def rows_key(self) -> tuple[str, str, int]:
+        """Equal for runs of one program that plan the same rows."""
+        return build_method(self.traced.method).demand, self.traced.protocol.text, self.config.seed
+
+    def train_on_host(self, watcher: Any) -> Any:
+        """For a run without a program."""
+        raise NotImplementedError
 
     @property
     def protocol(self) -> Protocol:
         return self.traced.build(self.data.host.task)
 
     @functools.cached_property
-    def initial(self) -> "Plan":
+    def initial(self) -> "RunSpec":
         """The training of the model that this run starts from."""
         traced = initial_config(self.config, self.data.dataset.classes)
-        return Plan(self.config, self.data, traced, self.keys, is_initial=True)
+        return RunSpec(self.config, self.data, traced, self.cache, is_initial=True)
 
     @property
     def starts_trained(self) -> bool:
@@ -89,7 +101,7 @@ class Plan:
 
     @property
     def _revision(self) -> str | None:
-        # Without its weights a run cannot start, but can still be planned and costed.
+        # Without its weights a run cannot start, but can still be checked and costed.
         with contextlib.suppress(InputError):
             return commit_of(self.config.model)
         return None
@@ -117,7 +129,9 @@ class Plan:
         # What is saved must not change a run's id.
         traced = [dataclasses.replace(self.traced, keeps_outputs=False), initial]
         own = [each for each in traced if each and each.has_user_code]
-        parts = [self.keys.get(each, self.data).content(self.data) for each in own]
+        parts = [self.cache.get(each, self.data).content(self.data) for each in own]
+        # A program does not show how its rows are planned.
+        parts += [build_method(each.method).demand for each in own]
         # A default can be edited too, or be bound by `functools.partial`.
         parts += [_values(choice) for each in own for choice in each.choices if choice.user_code()]
         parts += [weights_identity(config.model), getattr(config.metric, "answers", "")]
@@ -166,22 +180,24 @@ class Plan:
     def scoring(self) -> Scoring:
         config, dataset = self.config, self.data.dataset
         assert config.metric
-        totals = (name for name in under("learning/totals/", self.key.state) if name != "loss")
+        totals = (
+            name for name in under("learning/totals/", self.functions.state) if name != "loss"
+        )
         places, keeps_outputs = dataset.split.heldout_position, self.traced.keeps_outputs
         kept = (keeps_outputs, self.keeps_rows, tuple(totals))
         return Scoring(config.metric, places, *kept, bool(dataset.split.tasks), self.data.written)
 
     @functools.cached_property
     def start_id(self) -> str:
-        """Plans with the same one start from the same weights."""
+        """Runs with the same one start from the same weights."""
         return self._start_id(self.starts_trained)
 
     def _start_id(self, trained: bool) -> str:
         model, recipe = self.config.model, trained and self._initial_recipe | self._objective
         named = json.dumps([model.changes, recipe, self.config.seed], sort_keys=True)
-        code = [self.key.model.content, _values(model)] if model.user_code() else []
+        code = [self.functions.model.content, _values(model)] if model.user_code() else []
         if trained and (initial := self if self.is_initial else self.initial).traced.has_user_code:
-            code += [initial.key.content(self.data), _values(initial.traced.optimizer)]
+            code += [initial.functions.content(self.data), _values(initial.traced.optimizer)]
         rows = self.data.identity + self.data.dataset.content
         return fingerprint_of(rows, named, *code, weights_identity(model))
 
@@ -205,16 +221,18 @@ class Plan:
         return max(protocol["complexity"] * protocol["speed"], Fraction(1))
 
 
-class Planner:
-    """Makes the plans of one job. They share their data, and what tracing has found."""
+class Resolver:
+    """Makes the specs of one job. They share their data, and what tracing has found."""
 
     def __init__(self) -> None:
-        self._data, self._keys = DataCache(), ProgramKeys()
+        self._data, self._cache = DataCache(), FunctionCache()
         self._accepted: set[Any] = set()
         self._sections: dict[Any, Any] = {}
         self._views = Views()
 
-    def plan(self, config: Config, data: RunData | None = None) -> Plan:
+    def spec(self, config: Config, data: RunData | None = None) -> RunSpec:
+        if resolve := config.method.entry.resolver:
+            return pkgutil.resolve_name(resolve)(self, config, data)
         if (pair := (config.method.structure, config.protocol.structure)) not in self._accepted:
             _check_method_suits(config)
             self._accepted.add(pair)
@@ -225,14 +243,14 @@ class Planner:
             self._sections[key] = _resolved_sections(config, data)
         sections, guessed = self._sections[key]
         config = dataclasses.replace(config, **sections)
-        config = completed(config, data.dataset.task, data.dataset.encoder)
+        config = config.completed(data.dataset.task, data.dataset.encoder)
         if notes := guessed + _notes(config, data):
             config = dataclasses.replace(config, notes=tuple(dict.fromkeys(config.notes + notes)))
         data = self._views.of(config, data)
         traced = traced_config(config, data.dataset.classes, self._complexity(config, data))
-        plan = Plan(config, data, traced, self._keys)
-        plan.key.state  # noqa: B018  Tracing lets a method refuse the task.
-        return plan
+        spec = RunSpec(config, data, traced, self._cache)
+        spec.functions.state  # noqa: B018  Tracing lets a method refuse the task.
+        return spec
 
     def _complexity(self, config: Config, data: RunData) -> Fraction:
         asked = config.protocol.values.get("complexity", Fraction(1))
@@ -241,18 +259,18 @@ class Planner:
         published = published_complexity(config.method) if asked == "published" else None
         if published:
             return published
-        return self._keys.get(traced_config(config, data.dataset.classes), data).cost.complexity
+        return self._cache.get(traced_config(config, data.dataset.classes), data).cost.complexity
 
 
-def make_plan(config: Config, data: RunData | None = None) -> Plan:
+def make_spec(config: Config, data: RunData | None = None) -> RunSpec:
     """By default, on the data that the config names."""
-    return Planner().plan(config, data)
+    return Resolver().spec(config, data)
 
 
-def plan_run(config: ConfigSource, overrides: Mapping[str, Any] | None = None) -> Plan:
+def run_spec(config: ConfigSource, overrides: Mapping[str, Any] | None = None) -> RunSpec:
     """Read and check the config and its data."""
     raw = override(read_config(config), overrides or {}, unread=(*SWEEP_KEYS, "live"))
-    return make_plan(validate(raw))
+    return make_spec(validate(raw))
 
 
 def _check_method_suits(config: Config) -> None:

@@ -1,4 +1,4 @@
-"""Bringing streamed rows to the devices a block at a time, the next while they work on this one."""
+"""Bringing a plan's streamed rows to the devices as a block, while they work on the one before."""
 
 import dataclasses
 import threading
@@ -11,12 +11,9 @@ import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
 from ocljax.core.host_rows import Streamed
-from ocljax.core.rows import Array, PyTree, ceil_div
+from ocljax.core.rows import Array, Batch, PyTree, ceil_div
 from ocljax.core.stream import Stream
-from ocljax.protocols.rehearsal import Rehearsal
-from ocljax.runner.placement import Layout
-from ocljax.runner.tracing import ProgramKey
-from ocljax.storage.arrays import Arrays, by_name
+from ocljax.runner.layout import Layout
 
 _BLOCK_BYTES, _BLOCK_BYTES_ON_CPU = 2**28, 2**26
 _MOST_STEPS = 256
@@ -35,38 +32,14 @@ def holding(stream: Stream, block: Block) -> Stream:
     return dataclasses.replace(stream, store=store)
 
 
-@dataclasses.dataclass(frozen=True)
-class Fed:
-    """A key's functions for streamed rows, in chunks of at most `most` steps."""
-
-    key: ProgramKey
-    most: int
-
-    @property
-    def text(self) -> str | None:
-        return self.key.text and f"{self.key.text} {self.most}"
-
-    def advance(self, fixed: PyTree, state: Arrays, stream: Stream, *counts: jax.Array) -> PyTree:
-        return self.key.advance(fixed[0], state, holding(stream, fixed[1]), *counts)
-
-    def rehearse(self, fixed: PyTree, state: Arrays, stream: Stream, *counts: jax.Array) -> PyTree:
-        """`state` needs only what `unlearned` keeps."""
-        config, prepared = fixed
-        rehearsal = Rehearsal(config.build(stream.task), self.most)
-        blank = rehearsal.start(stream)
-        leaves = [state.get(name, leaf) for name, leaf in by_name(blank).items()]
-        whole = jax.tree.unflatten(jax.tree.structure(blank), leaves)._replace(**prepared)
-        after, position, ids = rehearsal.run(whole, stream, *counts)
-        after = by_name(after)
-        return {name: after.get(name, x) for name, x in state.items()}, {"at": position, "ids": ids}
+def rows_read_by(chunk: PyTree) -> np.ndarray:
+    """The ids in a plan's batches, step by step, among padding."""
+    nodes = jax.tree.leaves(chunk, is_leaf=lambda node: isinstance(node, Batch))
+    each = [node.x.reshape(len(node.x), -1) for node in nodes if isinstance(node, Batch)]
+    return np.hstack(each).ravel()
 
 
-def unlearned(state: Arrays) -> Arrays:
-    """The part of a state that says where in the stream it is, and what its memory holds."""
-    return {k: x for k, x in state.items() if not k.startswith(("learning/", "memory/payload"))}
-
-
-class Feeder:
+class BlockReader:
     """Reads blocks for one layout. Each host reads only its own devices' share."""
 
     def __init__(self, rows: Streamed, layout: Layout) -> None:
@@ -79,19 +52,20 @@ class Feeder:
         room = _BLOCK_BYTES_ON_CPU if self.layout.devices[0].platform == "cpu" else _BLOCK_BYTES
         return min(max(room // (self.rows.row_bytes * max(rows_each, 1)), 1), _MOST_STEPS)
 
-    def block(self, ids: np.ndarray, coming: np.ndarray) -> Block:
-        """These rows, for all runs or with a leading axis of runs. The `coming` ones start to load.
+    def read_ahead(self, ids: np.ndarray) -> None:
+        """A guess at the next block's ids, on which no result depends."""
+        if (ids >= 0).any():
+            ids = self._ordered(ids)
+            self._own.ahead = ids, self._reader.submit(self._read, ids)
 
-        That is only a guess at the next call's ids, and no result depends on it.
-        """
+    def block(self, ids: np.ndarray) -> Block:
+        """These rows, for all runs or with a leading axis of runs."""
         started, ids = time.perf_counter(), self._ordered(ids)
         held, reading = getattr(self._own, "ahead", None) or ((), None)
         if reading is None or not np.array_equal(held, ids):
             reading = self._reader.submit(self._read, ids)
         self._own.ahead, rows = None, reading.result()
         self.rows.waited += time.perf_counter() - started
-        if ((following := self._ordered(coming)) != _NO_ROW).any():
-            self._own.ahead = following, self._reader.submit(self._read, following)
         sharding = self.layout.sharding(per_run=ids.ndim == 2)
         if not rows.sharding.is_equivalent_to(sharding, rows.ndim):
             rows = jax.jit(_same, out_shardings=sharding)(rows)

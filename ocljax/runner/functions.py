@@ -18,30 +18,34 @@ import numpy as np
 import optax
 
 from ocljax.config.choices import Choice
+from ocljax.config.methods import build_method
 from ocljax.config.models import architecture_of, frozen_shapes
 from ocljax.config.traced import TracedConfig
-from ocljax.core.draws import batches_in
 from ocljax.core.errors import InputError
 from ocljax.core.learner import schedule_free_states
 from ocljax.core.method import Method
 from ocljax.core.model import Weights
 from ocljax.core.rows import PADDING, PyTree, device_dtype
 from ocljax.core.stream import FixedLength, Stream
+from ocljax.core.trees import by_name
 from ocljax.methods.er import er
 from ocljax.protocols.cost import Cost, flops_per_batch
+from ocljax.protocols.protocol import position_of
 from ocljax.protocols.scoring import predict_batches
 from ocljax.runner.data import RunData
 from ocljax.runner.frozen import frozen_in, model_on, protocol_on, with_frozen
 from ocljax.runner.identity import program_fingerprint
-from ocljax.storage.arrays import Arrays, by_name, filled, under
+from ocljax.runner.streaming import holding
+from ocljax.storage.arrays import Arrays, filled, under
+from ocljax.storage.cache import MemoryCache
 from ocljax.storage.program_cache import jax_settings, remembered
 
 WEIGHTS = "learning/train/weights/"
 """Where a state holds the weights that are trained."""
 
 _TRACED_ROWS = 64
-_MOST_KEYS = 256
-_bundled: dict[str, Any] = {}
+_PLANNED_ROWS, _MOST_STEPS = 2**15, 1024
+_bundled = MemoryCache(256)
 
 
 def shapes_of(tree: PyTree) -> PyTree:
@@ -65,8 +69,8 @@ def _structured(like: PyTree, arrays: Arrays) -> PyTree:
     return jax.tree.unflatten(jax.tree.structure(like), leaves)
 
 
-class Key:
-    """A config and a stream as a compiler sees them: without the values of their arrays.
+class Functions:
+    """Those of a config on a stream, as a compiler sees them: without their arrays' values.
 
     Attributes:
         text: Identifies it on disk. None for a user's code, which can change without a trace of
@@ -98,7 +102,7 @@ class Key:
         return self._facts[name]
 
 
-class ModelKey(Key):
+class ModelFunctions(Functions):
     """What every method shares: a model's first weights, and its predictions."""
 
     def __init__(self, model: Choice, stream: Stream) -> None:
@@ -172,17 +176,22 @@ class ModelKey(Key):
         return self.fact(f"activations {rows}", trace)
 
 
-class ProgramKey(Key):
-    """Runs with the same key share their programs and their cost."""
+class RunFunctions(Functions):
+    """Runs with the same functions share their programs and their cost."""
 
     config: TracedConfig
 
     def __init__(
-        self, config: TracedConfig, stream: Stream, model: ModelKey, length: FixedLength
+        self, config: TracedConfig, stream: Stream, model: ModelFunctions, length: FixedLength
     ) -> None:
         super().__init__(config, stream, config.model, config.has_user_code)
-        trainer = protocol_on(config, stream).trainer
+        protocol = protocol_on(config, stream)
+        trainer, self.rows_a_step = protocol.trainer, protocol.rows_a_step(stream)
         self.model, self.method, self.mappable = model, trainer.method, trainer.model.mappable
+        self.rows_an_update, self.plans_every_read = (
+            trainer.rows_an_update,
+            protocol.plans_every_read,
+        )
         self._length = length
 
     def start(self, config: TracedConfig, weights: Arrays, stream: Stream) -> Arrays:
@@ -192,21 +201,35 @@ class ProgramKey(Key):
         return protocol_on(config, stream).start(stream, weights)
 
     def advance(
-        self, fixed: PyTree, state: Arrays, stream: Stream, position: jax.Array, budget: jax.Array
+        self, own: tuple[TracedConfig, PyTree], state: Arrays, stream: Stream, shared: PyTree
     ) -> tuple[Arrays, Arrays]:
-        config, prepared = fixed
-        whole = _structured(self._state, state)._replace(**prepared)
+        """Take a chunk of steps. It comes with any block of rows, as the run's own or shared."""
+        config, (chunk, block) = own[0], own[1] or shared
+        stream, whole = holding(stream, block) if block else stream, _structured(self._state, state)
         with self._explaining():
             protocol = protocol_on(config, stream)
             try:
-                whole, report = protocol.run_chunk(whole, stream, position, budget)
+                whole, report = protocol.run_chunk(whole, stream, chunk)
             except TypeError:
                 if self.text:
                     raise
                 # A user's method may need `clock.length` as a Python number.
                 stream = dataclasses.replace(stream, unpadded=self._length)
-                whole, report = protocol.run_chunk(whole, stream, position, budget)
-        return _named(whole._replace(**dict.fromkeys(prepared))), report
+                whole, report = protocol.run_chunk(whole, stream, chunk)
+        state = _named(whole)
+        return state, report | position_of(state)
+
+    def blank_chunk(self, data: RunData) -> PyTree:
+        """A plan of no steps, in the shapes that any other has."""
+        protocol, stream = self.config.build(self.stream.task), data.padded
+        position = {name: np.zeros(x.shape, x.dtype) for name, x in position_of(self.state).items()}
+        prepared = protocol.prepare(np.uint32(0), stream)
+        return protocol.plan(position, prepared, stream, np.int32(0), self.room)
+
+    @property
+    def room(self) -> int:
+        """The most steps in a chunk. A power of two, so that a loop's stride divides it."""
+        return min(1 << (_PLANNED_ROWS // self.rows_a_step | 1).bit_length() - 1, _MOST_STEPS)
 
     def serve(self, config: TracedConfig, state: Arrays, stream: Stream) -> Arrays:
         return _named(protocol_on(config, stream).serve(_structured(self._state, state)))
@@ -270,13 +293,12 @@ class ProgramKey(Key):
         if self.text:
             return ""
         if "content" not in self._facts:
-            prepared = self.config.build(self.stream.task).prepare(np.uint32(0), data.padded)
+            chunk = self.blank_chunk(data), None
             self._facts["content"] = program_fingerprint(
                 self.model.content,
                 self.jaxpr("start", self.config, under(WEIGHTS, self.state), self.stream),
-                self.jaxpr("advance", (self.config, prepared), self.state, self.stream, 0, 0),
+                self.jaxpr("advance", (self.config, None), self.state, self.stream, chunk),
                 self.jaxpr("serve", self.config, self.state, self.stream),
-                str(self.method.steps),
                 *([self._predict_jaxpr()] if self.method.predict else []),
             )
         return self._facts["content"]
@@ -288,8 +310,10 @@ class ProgramKey(Key):
     @functools.cached_property
     def cost(self) -> Cost:
         def flops(method: Method | None = None) -> float:
-            own = protocol_on(self.config.without_threshold, self.stream).trainer
-            parts = (own.model, method or own.method, own.optimizer, self.stream)
+            own = protocol_on(self.config, self.stream).trainer
+            # The bare method, since none is charged for what a model adds to its predictions.
+            method = method or build_method(self.config.method)
+            parts = (own.model, method, own.optimizer, self.stream)
             return flops_per_batch(*parts, own.batch_size)
 
         # ER's cost is the same beside every method, so a user's method does not trace it again.
@@ -307,14 +331,10 @@ class ProgramKey(Key):
         """Whether a step takes microseconds, so that overheads count for more than arithmetic."""
         return self.weight_bytes + self.model.frozen_bytes < 2**17
 
-    @property
-    def rows_a_step(self) -> int:
-        return self.config.batch_size * sum(map(batches_in, self.method.draws.values()))
-
     @functools.cached_property
     def run_bytes(self) -> int:
         """The state, two more copies of the weights, and the activations kept for one gradient."""
-        rows = self.rows_a_step
+        rows = self.rows_an_update
         activations = self.model.activation_bytes(min(rows, _TRACED_ROWS)) * max(
             rows / _TRACED_ROWS, 1
         )
@@ -325,28 +345,24 @@ class ProgramKey(Key):
         return int(updates * self.cost.flops / steps) if steps else 0
 
 
-class ProgramKeys:
-    """One job's keys. Those of bundled code are shared with the jobs before it."""
+class FunctionCache:
+    """One job's functions. Those of bundled code are shared with the jobs before it."""
 
     def __init__(self) -> None:
-        self._keys: dict[Any, Any] = {}
+        self._known: dict[Any, Any] = {}
 
-    def get(self, config: TracedConfig, data: RunData) -> ProgramKey:
-        if (seen := (config.structure, data)) not in self._keys:
-            self._keys[seen] = self._make(config, data)
-        return self._keys[seen]
+    def get(self, config: TracedConfig, data: RunData) -> RunFunctions:
+        if (seen := (config.structure, data)) not in self._known:
+            self._known[seen] = self._make(config, data)
+        return self._known[seen]
 
-    def _make(self, config: TracedConfig, data: RunData) -> ProgramKey:
+    def _make(self, config: TracedConfig, data: RunData) -> RunFunctions:
         stream = with_frozen(shapes_of(data.padded), frozen_shapes(config.model, data.inputs))
-        model = self._shared(ModelKey(config.model, stream))
-        key = ProgramKey(config, stream, model, FixedLength(*data.host.length))  # type: ignore[misc]
-        return self._shared(key) if key.text else key
+        model = self._shared(ModelFunctions(config.model, stream))
+        made = RunFunctions(config, stream, model, FixedLength(*data.host.length))  # type: ignore[misc]
+        return self._shared(made) if made.text else made
 
-    def _shared(self, key: Any) -> Any:
-        if key.text is None:
-            return self._keys.setdefault((key.config.structure, str(key.stream)), key)
-        text = f"{jax_settings()} {key.text}"
-        _bundled[text] = _bundled.pop(text, key)
-        if len(_bundled) > _MOST_KEYS:
-            del _bundled[next(iter(_bundled))]
-        return _bundled[text]
+    def _shared(self, made: Any) -> Any:
+        if made.text is None:
+            return self._known.setdefault((made.config.structure, str(made.stream)), made)
+        return _bundled.get(f"{jax_settings()} {made.text}", lambda: made)

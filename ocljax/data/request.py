@@ -1,0 +1,43 @@
+"""What a data source is asked for."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+
+@dataclass(frozen=True)
+class Tokenizer:
+    """Turns texts into rows of int32 token ids, padded. `name` and `content` identify it."""
+
+    name: str
+    encode: Callable[[Sequence[str]], np.ndarray] = field(compare=False)
+    content: Callable[[], str] = field(default=str, compare=False)
+
+
+@dataclass(frozen=True)
+class Tabular:
+    """Asks for a table's rows as `model: tabular` reads them."""
+
+    calendar: bool
+
+
+@dataclass(frozen=True)
+class Request:
+    """What the protocol and the model need of a source.
+
+    Attributes:
+        by_period: Whether the protocol learns from periods, and not from a stream of batches.
+        warmup: Under `realtime`, how many leading rows make period 0. None leaves it to the source.
+        tokenizer: The text model's, if there is one.
+        oracle: Whether `Split.spare` is wanted.
+        tabular: A source may ignore it, and its rows are then taken as numbers.
+        delays: The column of label delays, if there is one. It is no feature unless it is listed.
+    """
+
+    by_period: bool = True
+    warmup: int | None = None
+    tokenizer: Tokenizer | None = None
+    oracle: bool = False
+    tabular: Tabular | None = None
+    delays: str | None = None

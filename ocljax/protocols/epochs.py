@@ -1,0 +1,77 @@
+"""A phase of epochs over pools of rows, as the initial model and each OCL-PDS period have."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from ocljax.core.learner import Learner, schedule_free_states
+from ocljax.core.method import Batches
+from ocljax.core.pools import Pools, epoch_steps, pick_all, with_inputs
+from ocljax.core.randomness import key_of, step_key
+from ocljax.core.rows import Array, Index, namespace
+from ocljax.core.store import Store
+from ocljax.core.trees import all_finite
+from ocljax.protocols.loop import Steps, kept_if, masks_steps, planned, run_steps, step_numbers
+from ocljax.protocols.memory import Memory, with_payloads
+from ocljax.protocols.trainer import Trainer, TrainerState
+
+
+class Update(NamedTuple):
+    """One planned step. `at` is the share of the phase that has gone by."""
+
+    batches: Batches
+    key: Array
+    at: Array
+
+
+class EpochChunk(NamedTuple):
+    updates: Steps
+    is_last: Array
+
+
+def phase_length(trainer: Trainer, pools: Pools) -> Array:
+    steps = epoch_steps(trainer.method.epoch, pools, trainer.batch_size)
+    return steps * namespace(steps).asarray(trainer.method.epochs, np.int32)
+
+
+def plan_epochs(
+    trainer: Trainer,
+    store: Store,
+    pools: Pools,
+    seed: Array,
+    between: tuple[Index, Index],
+    room: int,
+) -> EpochChunk:
+    """The phase's steps that lie `between` two counts. Cutting a phase changes nothing."""
+    xp, draws, length = namespace(seed), trainer.method.draws, phase_length(trainer, pools)
+    start, stop = (xp.clip(count, 0, length) for count in between)
+    steps = step_numbers(start, stop - start, room)
+    positions = pick_all(draws, pools, trainer.batch_size, seed, steps[:, None])
+    batches = trainer.locate_all(store, draws, pools, positions)
+    updates = Update(batches, step_key(seed, steps), steps / xp.maximum(length, 1))
+    return EpochChunk(planned(updates, stop - start, room), stop >= length)
+
+
+def run_epochs(
+    trainer: Trainer,
+    learner: Learner,
+    learning: TrainerState,
+    store: Store,
+    chunk: EpochChunk,
+    memory: Memory | None = None,
+) -> TrainerState:
+    if trainer.method.steps == 0:
+        return learning
+
+    def step(learning: TrainerState, update: Update) -> tuple[TrainerState, None]:
+        read = {name: with_inputs(store, rows) for name, rows in update.batches.items()}
+        batches, key = with_payloads(memory, read), key_of(update.key)
+        return trainer.update(learner, learning, batches, key, update.at)[0], None
+
+    masked = masks_steps(store, learning.train.weights)
+    learning, _ = run_steps(step, learning, chunk.updates, masked=masked)
+    if schedule_free_states(learning.train.opt_state):
+        # The phase's result is its average, and the next phase starts from there.
+        ended = learner.start(learning.train.serving)
+        learning = learning._replace(train=kept_if(chunk.is_last, ended, learning.train))
+    return learning.marked_unless(~chunk.is_last | all_finite(learning.train.weights))

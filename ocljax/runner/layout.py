@@ -1,0 +1,141 @@
+"""The devices that one program runs on: its arrays there, and the memory that they have."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+import jax
+import numpy as np
+import psutil
+from jax.experimental import multihost_utils
+from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
+
+from ocljax.config.schema import Compute
+from ocljax.core.errors import InputError
+from ocljax.core.rows import PyTree, device_dtype
+from ocljax.runner import hosts
+
+_SMALL_BYTES = 2**21
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Every state has a leading axis of runs, even if there is only one.
+
+    Attributes:
+        spread: What several devices divide among them: the runs, or one run's batches.
+        mapping: How one device works through its runs.
+    """
+
+    devices: tuple[Any, ...]
+    spread: Literal["runs", "batch"]
+    mapping: Literal["vmap", "map"] = "map"
+
+    @functools.cached_property
+    def mesh(self) -> Mesh:
+        return Mesh(np.array(self.devices), (self.spread,), axis_types=(AxisType.Auto,))
+
+    @property
+    def is_one_cpu(self) -> bool:
+        return len(self.devices) == 1 and self.devices[0].platform == "cpu"
+
+    @property
+    def lanes(self) -> int:
+        """The number of runs in a program is a multiple of this."""
+        return len(self.devices) if self.spread == "runs" else 1
+
+    @property
+    def batch_sharding(self) -> NamedSharding | None:
+        spreads = self.spread == "batch" and len(self.devices) > 1
+        return NamedSharding(self.mesh, PartitionSpec("batch")) if spreads else None
+
+    @functools.cache  # noqa: B019  There are few layouts.
+    def sharding(self, per_run: bool) -> NamedSharding:
+        divided = per_run and self.lanes > 1
+        return NamedSharding(self.mesh, PartitionSpec("runs") if divided else PartitionSpec())
+
+    def put(self, tree: PyTree, *, per_run: bool) -> PyTree:
+        """Place host arrays, which every process holds whole."""
+        sharding = self.sharding(per_run)
+        if hosts.alone():
+            return jax.device_put(tree, sharding)
+        return jax.tree.map(
+            lambda x: jax.make_array_from_callback(x.shape, sharding, x.__getitem__),
+            jax.tree.map(np.asarray, tree),
+        )
+
+    def stack(self, runs: list[PyTree]) -> PyTree:
+        """Each run's numbers and host arrays as one tree on the devices."""
+
+        def stacked(*values: Any) -> np.ndarray:
+            return np.array(values).astype(device_dtype(values[0]), copy=False)
+
+        tree = jax.tree.map(stacked, *runs)
+        # A program takes small NumPy arrays sooner than `device_put` does.
+        is_small = sum(leaf.nbytes for leaf in jax.tree.leaves(tree)) < _SMALL_BYTES
+        return tree if is_small and self.is_one_cpu else self.put(tree, per_run=True)
+
+    def fetch(self, arrays: dict[str, Any]) -> dict[str, np.ndarray]:
+        """Bring arrays whole to every host."""
+        if not hosts.alone():
+            return multihost_utils.process_allgather(arrays, tiled=True)
+        if self.devices[0].platform == "cpu":
+            return {name: np.asarray(array) for name, array in arrays.items()}
+        return jax.device_get(arrays)
+
+    def over_runs(self, function: Callable[..., PyTree]) -> Callable[..., PyTree]:
+        """Map `function(fixed, state, shared)` over the runs of its first two arguments."""
+
+        def on_one_device(fixed: PyTree, states: PyTree, shared: PyTree) -> PyTree:
+            def one_run(pair: PyTree) -> PyTree:
+                if not self.batch_sharding:  # Under any mesh, even none, JAX traces all anew.
+                    return function(*pair, shared)
+                # A model that packs its rows must know how they are divided.
+                with jax.sharding.use_abstract_mesh(self.mesh.abstract_mesh):
+                    return function(*pair, shared)
+
+            if len(jax.tree.leaves(states)[0]) == 1:
+                outputs = one_run(jax.tree.map(lambda leaf: leaf[0], (fixed, states)))
+                return jax.tree.map(lambda leaf: leaf[None], outputs)
+            if self.mapping == "vmap":
+                return jax.vmap(one_run)((fixed, states))
+            return jax.lax.map(one_run, (fixed, states))
+
+        on_one_device.__name__ = function.__name__
+        if self.lanes == 1:
+            return on_one_device
+        runs, shared = PartitionSpec("runs"), PartitionSpec()
+        return jax.shard_map(
+            on_one_device,
+            mesh=self.mesh,
+            in_specs=(runs, runs, shared),
+            out_specs=runs,
+            check_vma=False,
+        )
+
+
+def device_bytes(compute: Compute) -> int:
+    """The memory of one device. CPU devices share the host's, or its container's."""
+    if compute.memory_gb:
+        return int(compute.memory_gb * 1e9)
+    if limit := (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit"):
+        return limit
+    total, container = psutil.virtual_memory().total, Path("/sys/fs/cgroup/memory.max")
+    if container.exists() and (text := container.read_text().strip()).isdigit():
+        total = min(total, int(text))
+    return total // jax.local_device_count()
+
+
+class TooBigError(InputError):
+    """A program does not fit in a device's memory."""
+
+
+def too_big(needed: float | None, memory: int) -> TooBigError:
+    amount = "more memory" if needed is None else f"about {needed / 1e9:.3g} GB"
+    return TooBigError(
+        f"This run needs {amount} on a device that has {memory / 1e9:.3g} GB. Lower batch_size, "
+        "initial.batch_size or method.kr_size, or use a smaller model. A deep model also has "
+        "model.remat and model.freeze, and a transformer model.lora."
+    )
