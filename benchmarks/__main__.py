@@ -22,15 +22,16 @@ from rich.table import Table
 from benchmarks import advice, halving, startup
 from benchmarks.baseline import ROOT, unpack
 from benchmarks.tables.compare import Contender, compare
-from benchmarks.tables.work import GRID, PDS_GRID
+from benchmarks.tables.work import GRID, HEADS_GRID, PDS_GRID
 
 PDS_METHODS = ("er-fifo", "mir", "gem-pds", "ewc")
 GRIDS = {
-    "grid": ("bike-realtime", GRID, None, (32, 64, 128)),
-    "er-fifo-grid": ("bike-pds", PDS_GRID, "er-fifo", (16, 32)),
-    "gem-pds-grid": ("bike-pds", PDS_GRID, "gem-pds", (16, 32)),
+    "grid": ("grid", GRID, None, (32, 64, 128)),
+    "er-fifo-grid": ("pds_grid", PDS_GRID, "er-fifo", (16, 32)),
+    "gem-pds-grid": ("pds_grid", PDS_GRID, "gem-pds", (16, 32)),
+    "heads": ("heads", HEADS_GRID, None, (16, 32, 64)),
 }
-"""The config, its grid and method, and how many runs PyTorch is tried with in each process."""
+"""The function, its grid and method, and how many runs PyTorch is tried with in each process."""
 
 ROWS = (
     *("realtime", "avalanche", *PDS_METHODS, *GRIDS, "large-grid", "length", "gss-head"),
@@ -49,8 +50,8 @@ def peers(name: str, function: str, calls: int, device: str, *argument: str) -> 
 
 def batched(row: str, device: str) -> list[Contender]:
     """With a process on each core, and with one process for all the runs."""
-    _, grid, method, sizes = GRIDS[row]
-    function, runs = "pds_grid" if method else "grid", len(grid["optimizer.lr"]) * len(grid["seed"])
+    function, grid, method, sizes = GRIDS[row]
+    runs = len(grid["optimizer.lr"]) * len(grid["seed"])
     ways = [(size, os.cpu_count()) for size in sizes if device == "cpu"] + [(runs, 1)]
     settings = ({"BENCH_RUNS": str(size), "BENCH_PROCESSES": str(count)} for size, count in ways)
     theirs = (f"in_batched_torch:{function}", 1, method)
@@ -65,22 +66,24 @@ def contenders(row: str, device: str, baseline: Callable[[], Path]) -> list[Cont
         earlier = {"PYTHONPATH": os.pathsep.join(map(str, (baseline(), ROOT)))}
         return [one, Contender("the baseline", one.function, one.calls, one.argument, earlier)]
 
-    ours = Contender("ocljax", "one_run:realtime", 20)
+    ours = Contender("ocljax", "in_ocljax:realtime", 20)
     if row == "realtime":
         bare = Contender("bare lax.scan", "in_jax:realtime", 20)
         return [*with_baseline(ours), bare, *peers("PyTorch", "in_torch:realtime", 3, device)]
     if row == "avalanche":
         return [ours, *peers("Avalanche", "in_avalanche:realtime", 1, device)]
     if row in GRIDS:
-        return batched(row, device)
+        ours, *theirs = batched(row, device)
+        bare = [Contender("bare lax.scan", "in_jax:grid", 2)] if row == "grid" else []
+        return [*with_baseline(ours), *bare, *theirs]
     if row == "large-grid":
         return [Contender("ocljax", "in_ocljax:large_grid", 1)]
     if row == "length":
-        return [ours, Contender("ten times as long, per tenth", "in_ocljax:ten_times_as_long", 4)]
+        return [ours, Contender("ten times as long, per tenth", "rows:ten_times_as_long", 4)]
     if row == "gss-head":
         return with_baseline(Contender("ocljax", "on_a_head:gss", 4))
     return [
-        *with_baseline(Contender("ocljax", "one_run:pds", 4, row)),
+        *with_baseline(Contender("ocljax", "in_ocljax:pds", 4, row)),
         *peers("PyTorch", "in_torch:pds", 1, device, row),
     ]
 
@@ -125,7 +128,7 @@ def main() -> None:
     )
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--device", choices=("cpu", "gpu"), default="cpu")
-    parser.add_argument("--baseline", default="9f0e867", help="the commit that some rows run too")
+    parser.add_argument("--baseline", default="c273350", help="the commit that some rows run too")
     parser.add_argument("--json", type=Path, help="write the table rows' figures here too")
     options = parser.parse_args()
     if wrong := set(options.rows) - set(ROWS):
@@ -138,7 +141,7 @@ def main() -> None:
         JAX_DEFAULT_MATMUL_PRECISION="highest",
         XLA_PYTHON_CLIENT_PREALLOCATE="false",
     )
-    from benchmarks.tables.in_ocljax import arrays
+    from benchmarks.tables.rows import arrays
 
     # As pip has done for the peers. An editable install may have no bytecode.
     compileall.compile_dir(ROOT / "ocljax", quiet=1)

@@ -13,7 +13,7 @@ from pathlib import Path
 import h5py
 import numpy as np
 
-from ocljax.runner.plan import plan_run
+from ocljax.runner.spec import run_spec
 
 ROWS = {"train": 38_000_000, "test": 390_000}
 AT_ONCE = 1_000_000
@@ -43,7 +43,7 @@ def main() -> None:
         writer.start()
         writer.join()
         started = time.perf_counter()
-        plan_run("cloc-fast", {"data.path": folder, "data.verify": "none", "model.weights": None})
+        run_spec("cloc-fast", {"data.path": folder, "data.verify": "none", "model.weights": None})
         seconds = time.perf_counter() - started
     unit = 1 if sys.platform == "darwin" else 1024
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit

@@ -21,7 +21,8 @@ import pyarrow as pa
 from pyarrow import csv
 
 from ocljax.cli.data import inspect
-from ocljax.data.dataset import Dataset, Request
+from ocljax.data.dataset import Dataset
+from ocljax.data.request import Request
 from ocljax.data.sources.table import table
 
 _MILLION = 1_000_000

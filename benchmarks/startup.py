@@ -52,6 +52,7 @@ def commands(folder: Path) -> Iterator[tuple[str | None, str, str]]:
     yield "Five methods, filled cache", "sweep five.yaml", "sweep"
     table(5801).to_csv(folder / "table.csv", index=False)
     yield "Five methods, one more row", "sweep five.yaml", "sweep"
+    yield "One run, empty cache", "run bike-realtime", "run"
     for name, strength in ((None, "0.001"), ("A method's file edited", "0.0015")):
         (folder / "own.py").write_text(METHOD % strength)
         yield name, "run bike-realtime method.name=own:smooth", "edit"

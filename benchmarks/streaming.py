@@ -18,7 +18,7 @@ import numpy as np
 from PIL import Image
 
 import ocljax
-from ocljax.runner import Runner, plan_run
+from ocljax.runner import Runner, run_spec
 from ocljax.runner.placement import place
 
 ROWS, DISTINCT, SIDE = 27_000, 500, 224
@@ -58,10 +58,10 @@ def measure(manifest: Path, model: object, batch_size: int, seconds: float) -> s
     sizes: list[int] = []
     threading.Thread(target=watch_memory, args=(sizes,), daemon=True).start()
     data = {"source": "images", "path": manifest, "verify": "exists"}
-    plan = plan_run(
+    spec = run_spec(
         {"data": data, "protocol": "realtime", "model": model, "batch_size": batch_size}
     )
-    rows = plan.data.placed(place(plan, 1, 1).layout, plan.config.compute, print).store.x
+    rows = spec.data.placed(place(spec, 1, 1).layout, spec.config.compute, print).store.x
     marks: list[tuple[float, float, int]] = []
 
     def mark(progress: ocljax.Progress) -> None:
@@ -70,10 +70,10 @@ def measure(manifest: Path, model: object, batch_size: int, seconds: float) -> s
             raise TimeoutError
 
     with contextlib.suppress(TimeoutError):
-        list(Runner(callback=mark).train([plan]))
+        list(Runner(callback=mark).train([spec]))
     elapsed, waited, batches = np.subtract(marks[-1], marks[0])
     return (
-        f"{batches:.0f} batches of a {plan.data.input_bytes / 1e9:.2f} GB store in "
+        f"{batches:.0f} batches of a {spec.data.input_bytes / 1e9:.2f} GB store in "
         f"{elapsed:.0f} s, waiting for rows {waited / elapsed:.1%} of the time. "
         f"The process's own memory peaked at {max(sizes) / 1e9:.2f} GB."
     )

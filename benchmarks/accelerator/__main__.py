@@ -59,7 +59,7 @@ def line(name: str, row: Grid | Deep, first: dict[str, float], rounds: dict[str,
 
 
 def measure(rows: dict[str, Grid | Deep], platform: str, rounds: int) -> list[str]:
-    from benchmarks.tables.in_ocljax import arrays
+    from benchmarks.tables.rows import arrays
 
     data = arrays()
     rivals = {name: contenders(name, row, platform, data) for name, row in rows.items()}

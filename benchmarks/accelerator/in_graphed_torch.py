@@ -20,7 +20,7 @@ class Steps:
     def __init__(self, layers: list, x: torch.Tensor, y: torch.Tensor, method: str) -> None:
         self.layers, self.x, self.y, self.method = layers, x, y, method
         runs, width = len(layers[0]), {"er": 20, "er-fifo": 32, "gem-pds": 288}[method]
-        self.plan = torch.zeros(_MOST_STEPS, runs, width, dtype=torch.long, device=DEVICE)
+        self.spec = torch.zeros(_MOST_STEPS, runs, width, dtype=torch.long, device=DEVICE)
         self.moments = [[torch.zeros_like(layer) for layer in layers] for _ in range(2)]
         self.rates, self.hits = torch.zeros(runs, 1, 1, device=DEVICE), x.new_zeros(runs)
         self.turn = torch.zeros(1, dtype=torch.long, device=DEVICE)
@@ -33,11 +33,11 @@ class Steps:
                 step()
             self.step = graph.replay
 
-    def run(self, plan: torch.Tensor, rates: torch.Tensor) -> None:
+    def run(self, spec: torch.Tensor, rates: torch.Tensor) -> None:
         """With a fresh optimiser."""
         torch._foreach_zero_([*self.moments[0], *self.moments[1], self.turn, self.hits])
-        self.plan[: len(plan)], self.rates[:, 0, 0] = plan, rates
-        for _ in range(len(plan)):
+        self.spec[: len(spec)], self.rates[:, 0, 0] = spec, rates
+        for _ in range(len(spec)):
             self.step()
 
     def _gradient(self, ids: torch.Tensor) -> tuple[list, torch.Tensor]:
@@ -49,7 +49,7 @@ class Steps:
         return torch.func.grad(loss, has_aux=True)(self.layers)
 
     def _step(self) -> None:
-        ids = self.plan[self.turn][0]
+        ids = self.spec[self.turn][0]
         if self.method == "gem-pds":
             grads = batched.project([self._gradient(i)[0] for i in ids.split([32, 128, 128], 1)])
         else:
@@ -125,8 +125,8 @@ def _pds(steps: dict[str, Steps], parts: dict, rates: torch.Tensor, method: str)
         if method == "er-fifo":
             erm.run(epochs(torch.cat([new, recent, protected], 1), 10), rates)
         else:
-            plan = epochs(new, 10)
-            draws = (drawn(pool, len(plan)) for pool in (recent, protected))
-            steps[method].run(torch.cat([plan, *draws], 2), rates)
+            spec = epochs(new, 10)
+            draws = (drawn(pool, len(spec)) for pool in (recent, protected))
+            steps[method].run(torch.cat([spec, *draws], 2), rates)
         labelled.append(new)
     return float(torch.stack(online).mean())

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from ocljax.runner import plan_run
+from ocljax.runner import run_spec
 
 STREAMS = ("bike", "bike-2y", "tweets", "eurosat")
 RIVALS = {
@@ -128,7 +128,7 @@ def further(name: str, folder: Path) -> Study:
     if name == "bike-2y":
         chosen = [one for one in chosen if one["name"] not in ("iwms", "ncm", "slda")]
     dearer = [one for one in chosen if one["name"] in DEARER]
-    costs = {str(plan_run(config, {"method": one}).key.cost.complexity) for one in dearer}
+    costs = {str(run_spec(config, {"method": one}).functions.cost.complexity) for one in dearer}
     slow = [*dearer, *({"name": "er", "steps": steps} for steps in sorted(costs))]
     variants = [{"method": one, "protocol.complexity": "measured"} for one in chosen]
     variants += [{"method": one, "protocol.complexity": 1} for one in slow]

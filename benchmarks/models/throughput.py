@@ -30,7 +30,7 @@ from rich.table import Table
 
 import ocljax
 from ocljax.models.text.tokenizer import BASE
-from ocljax.protocols.loop import NO_LIMIT
+from ocljax.protocols.pds.protocol import NO_LIMIT
 
 COMMENTS = "civil_comments_sample.csv"
 MAX_TOKENS = 300

@@ -4,7 +4,7 @@ import numpy as np
 
 import ocljax
 from benchmarks.recipe.streams import BATCH, Stream
-from ocljax.runner import plan_run
+from ocljax.runner import run_spec
 
 
 def config_for(stream: Stream, protocol: str, model: str = "tabular") -> dict:
@@ -19,5 +19,5 @@ def run(stream: Stream, protocol: str, model: str, seed: int) -> ocljax.Result:
 
 def warmup_and_history(stream: Stream) -> tuple[int, np.ndarray]:
     """The leading rows that are not scored in real time, and every row's label history."""
-    dataset = plan_run(config_for(stream, "realtime")).data.dataset
+    dataset = run_spec(config_for(stream, "realtime")).data.dataset
     return dataset.warmup, dataset.x.right

@@ -15,7 +15,7 @@ from rich.table import Table
 
 import ocljax
 from benchmarks.split_mnist import in_avalanche
-from ocljax.runner import plan_run
+from ocljax.runner import run_spec
 
 SEEDS = range(5)
 OURS = {
@@ -29,7 +29,7 @@ OURS = {
 def compare() -> list[dict]:
     path = Path(os.environ["OCLJAX_TEST_DATA"]) / "mnist_5k.parquet"
     table = {"data.source": "table", "data.path": path, "data.target": "digit"}
-    dataset = plan_run("split-mnist", table).data.dataset
+    dataset = run_spec("split-mnist", table).data.dataset
     arrays = {
         "x": dataset.x[np.arange(len(dataset.y))],
         "y": dataset.y.astype(np.int64),

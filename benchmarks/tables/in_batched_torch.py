@@ -16,16 +16,16 @@ import torch
 from torch.nn.functional import cross_entropy
 
 from benchmarks.tables.in_torch import DEVICE, tensors
-from benchmarks.tables.work import GRID, PDS_GRID, Measure
+from benchmarks.tables.work import GRID, HEADS_GRID, PDS_GRID, Measure, features
 
 Data = Mapping[str, np.ndarray]
 Layers = list[torch.Tensor]
 
 
-def networks(inputs: int, count: int) -> Layers:
+def networks(inputs: int, count: int, hidden: tuple[int, ...] = (64, 64)) -> Layers:
     """Kernels and biases in turn, each with a leading axis of runs."""
     layers = []
-    for rows, columns in itertools.pairwise((inputs, 64, 64, 4)):
+    for rows, columns in itertools.pairwise((inputs, *hidden, 4)):
         kernel = (2 * torch.rand(count, rows, columns, device=DEVICE) - 1) / rows**0.5
         layers += [kernel, torch.zeros(count, 1, columns, device=DEVICE)]
     return [layer.requires_grad_() for layer in layers]
@@ -57,10 +57,12 @@ def stepper(kind: Callable, layers: Layers, rates: Sequence[float]) -> Callable:
     return step
 
 
-def realtime(data: Data, rates: Sequence[float], seeds: int) -> float:
+def realtime(
+    data: Data, rates: Sequence[float], seeds: int, hidden: tuple[int, ...] = (64, 64)
+) -> float:
     x, y = (tensors(data)[name] for name in ("stream_x", "y"))
     runs, right = len(rates) * seeds, 0
-    layers = networks(x.shape[1], runs)
+    layers = networks(x.shape[1], runs, hidden)
     step = stepper(functools.partial(torch.optim.SGD, momentum=0.9), layers, rates)
     for first in range(0, len(y), 10):
         ids = new = torch.arange(first, min(first + 10, len(y)), device=DEVICE).expand(runs, -1)
@@ -155,7 +157,7 @@ def _sweep(train: Callable[..., float], data: Data, grid: Mapping[str, list]) ->
     rates, seeds = grid["optimizer.lr"], len(grid["seed"])
     at_once, workers = int(os.environ["BENCH_RUNS"]), _workers()
     # Without initial models to share, few rates a set make for fewer calls of the optimiser.
-    each = seeds if train is realtime else max(at_once // len(rates), 1)
+    each = seeds if grid is not PDS_GRID else max(at_once // len(rates), 1)
     count = at_once // each
     sets = [rates[i : i + count] for i in range(0, len(rates), count)] * (seeds // each)
     started = time.perf_counter()
@@ -165,6 +167,10 @@ def _sweep(train: Callable[..., float], data: Data, grid: Mapping[str, list]) ->
 
 def grid(data: Data) -> Measure:
     return _sweep(realtime, data, GRID)
+
+
+def heads(data: Data) -> Measure:
+    return _sweep(functools.partial(realtime, hidden=()), features(), HEADS_GRID)
 
 
 def pds_grid(data: Data, method: str) -> Measure:

@@ -1,7 +1,5 @@
-"""The bike configs' grids in ocljax, and their rows for the peers."""
+"""The work in ocljax. It uses only public names, so that an earlier commit can run it too."""
 
-import dataclasses
-import functools
 import os
 import time
 from collections.abc import Mapping
@@ -10,28 +8,22 @@ import numpy as np
 import psutil
 
 import ocljax
-from benchmarks.tables.one_run import measure
-from benchmarks.tables.work import GRID, PDS_GRID, Measure
-from ocljax.data.dataset import Dataset, Request
-from ocljax.data.sources.bike import bike
+from benchmarks.tables.work import GRID, HEADS_GRID, PDS_GRID, Measure, features
 
 
-def arrays() -> dict[str, np.ndarray]:
-    """The same encoded rows and split, for the peers."""
-    periods, stream = bike(Request()), bike(Request(by_period=False))
-    split = periods.split
-    return {
-        "x": periods.x,
-        "stream_x": stream.x,
-        "y": periods.y.astype(np.int64),
-        "regression_train": split.regression_train,
-        "regression_test": split.regression_test,
-        **{f"train_{t}": ids for t, ids in enumerate(split.train)},
-        **{f"heldout_{t}": ids for t, ids in enumerate(split.heldout)},
-    }
+def measure(result: ocljax.Result) -> Measure:
+    return Measure(result.seconds["run"], result.metrics["avg_online"], result.seconds["compile"])
 
 
-def _sweep(config: str, overrides: dict) -> Measure:
+def realtime(data: Mapping[str, np.ndarray]) -> Measure:
+    return measure(ocljax.run("bike-realtime"))
+
+
+def pds(data: Mapping[str, np.ndarray], method: str) -> Measure:
+    return measure(ocljax.run("bike-pds", {"method.name": method}))
+
+
+def _sweep(config: str | dict, overrides: dict) -> Measure:
     """The whole call: reading, planning, initial models, and every result."""
     in_xla, started = _cpu_seconds_in_xla(), time.perf_counter()
     result = ocljax.sweep(config, overrides)
@@ -62,15 +54,8 @@ def pds_grid(data: Mapping[str, np.ndarray], method: str) -> Measure:
     return _sweep("bike-pds", {"grid": PDS_GRID, "method.name": method})
 
 
-@functools.cache
-def _ten_years(request: Request, /) -> Dataset:
-    year = bike(request)
-    train = [year.split.train[0], np.arange(10 * len(year.y))]
-    split = dataclasses.replace(year.split, train=train)
-    return dataclasses.replace(year, x=np.tile(year.x, (10, 1)), y=np.tile(year.y, 10), split=split)
-
-
-def ten_times_as_long(data: Mapping[str, np.ndarray]) -> Measure:
-    """The seconds are for a tenth of it."""
-    whole = measure(ocljax.run("bike-realtime", {"data": {"source": _ten_years}}))
-    return whole._replace(seconds=whole.seconds / 10)
+def heads(data: Mapping[str, np.ndarray]) -> Measure:
+    x, y = features().values()
+    stream = ocljax.make_stream(x, y, np.ones(len(y), int), classes=4, holdout=0.0)
+    config = {"data": {"source": stream}, "protocol": "realtime", "model": "linear"}
+    return _sweep(config, {"grid": HEADS_GRID, "optimizer.name": "sgd", "batch_size": 10})
