@@ -92,6 +92,7 @@ class Batch:
 
     def take(self, positions: jax.Array) -> "Batch":
         """The rows at `positions`. A position outside the batch gives padding."""
+        positions = jnp.asarray(positions)
         taken = jax.tree.map(lambda leaf: lookup(leaf, positions), self)
         if self.row_ids is None:
             return taken

@@ -130,8 +130,7 @@ def sweep_specs(
         )
     if search:
         brackets(specs, search, select_on)  # A stream that is too short is refused now.
-    # A search leaves too few runs to fill a mapped batch.
-    return specs if search else sharing_rows(specs), search, select_on
+    return sharing_rows(specs), search, select_on
 
 
 class SweepJob:

@@ -6,7 +6,7 @@ import numpy as np
 import optax
 
 import ocljax
-from ocljax.core.memory import RULES, Offer
+from ocljax.core.memory import Offer, evicted_slots
 from ocljax.core.task import Task
 from ocljax.testing import Bench
 
@@ -23,7 +23,8 @@ def filled(rule, key, capacity, batch_size, batches):
     def offer_batch(memory, number):
         ids = number * batch_size + jnp.arange(batch_size)
         offer = Offer(None, None, rows(ids), {}, ids[0], capacity, jax.random.fold_in(key, number))
-        return offer.write(memory, RULES[rule].place(None, offer)[1], ids), None
+        slots = evicted_slots(rule, offer.arrivals, capacity, jax.random.key_data(offer.key))
+        return offer.write(memory, slots, ids), None
 
     return jax.lax.scan(offer_batch, jnp.full(capacity, -1), jnp.arange(batches))[0]
 

@@ -7,7 +7,7 @@ from tiny import assert_close, config_for, outcome, write_table
 import ocljax
 from ocljax.protocols.pds.protocol import PDS
 
-RATES = np.geomspace(0.001, 0.1, 9).tolist()
+RATES = np.geomspace(1e-4, 1e-3, 9).tolist()
 
 
 def test_more_rates_need_no_more_plans(tmp_path, monkeypatch):
@@ -21,7 +21,7 @@ def test_more_rates_need_no_more_plans(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("protocol", ["pds", "realtime"])
 def test_mapped_heads_score_as_they_do_alone_and_resume_with_the_same_bits(tmp_path, protocol):
-    x = np.random.default_rng(0).normal(size=(240, 40))
+    x = np.random.default_rng(0).normal(size=(240, 400))
     stream = ocljax.make_stream(x, x[:, 0] + x[:, 1], np.arange(240) // 60, classes=None)
     config = {"data": {"source": stream}, "protocol": protocol, "model": "linear", "method": "er"}
     config |= {"batch_size": 8, "initial": {"epochs": 1}, "grid": {"optimizer.lr": RATES}}
