@@ -22,6 +22,7 @@ T = TypeVar("T")
 _MOST_RUNS_A_DEVICE = 256
 _SHARING = 8
 _WIDE_BYTES = 2**14  # A step gathers less than this in about a microsecond.
+_WEIGHTS_A_FEATURE = 16  # With more, the products take far longer than gathering does.
 _BUSY_ENOUGH = 0.85  # With fewer lanes in use, a deep model's batches are divided instead.
 _SURELY_TOO_BIG = 4  # The estimate is rough. Nearer the limit, the compiled program decides.
 
@@ -72,15 +73,16 @@ def program_groups(specs: Iterable[RunSpec]) -> list[list[RunSpec]]:
 def sharing_rows(specs: list[RunSpec]) -> list[RunSpec]:
     """The same runs, of which some are marked to be mapped over rows that are gathered once.
 
-    On a CPU that pays where a step's rows are wide and outweigh the model, as a head's do. It is
-    chosen from the full list of runs, so that a resumed job rounds in the same way.
+    On a CPU that pays where rows are wide and the model does little with each, as a head does.
+    It is chosen from the full list of runs, so that a resumed job rounds in the same way.
     """
     marked = set[RunSpec]()
     for group in program_groups(specs):
         data, functions = group[0].data, group[0].functions
-        gathered = functions.rows_an_update * data.input_bytes / data.inputs.shape[0]
+        row = data.input_bytes / data.inputs.shape[0]
         suits = data.is_dense and group[0].config.compute.map == "auto" and functions.mappable
-        is_wide = gathered > max(functions.weight_bytes, _WIDE_BYTES)
+        is_wide = functions.rows_an_update * row > _WIDE_BYTES
+        is_wide &= functions.weight_bytes <= _WEIGHTS_A_FEATURE * row
         if suits and is_wide and jax.default_backend() == "cpu":
             same_rows = grouped(group, lambda spec: spec.rows_key)
             marked.update(*(same for same in same_rows if len(same) >= _SHARING))
