@@ -78,10 +78,8 @@ class HostLoop:
         """One batch of runs, in `width` lanes. Copies of the last run fill those that are spare."""
         programs, recorder, compute = self.programs, self.recorder, specs[0].config.compute
         layout, lanes = programs.layout, specs + specs[-1:] * (width - len(specs))
-        rows, config = (
-            list(map(self.planner.rows_of, lanes)),
-            layout.stack([s.traced for s in lanes]),
-        )
+        rows = list(map(self.planner.rows_of, lanes))
+        config = layout.stack([spec.traced for spec in lanes])
         state = _whole_state(programs, config, [begun[spec].state for spec in lanes])
         log = {k: np.concatenate([begun[s].log[k] for s in lanes]) for k in begun[specs[0]].log}
         # A copy, because on a CPU the fetched arrays are the ones that the next chunk overwrites.
@@ -104,7 +102,8 @@ class HostLoop:
                 break
 
             is_watched = self.watcher.is_watched and not compute.chunk_steps
-            steps = recorder.chunk_budget(log, budget := min(budget, room), until, is_watched)
+            budget = min(budget, room)
+            steps = recorder.chunk_budget(log, budget, until, is_watched)
             state, report = self._advance(rows, config, state, position, log, steps)
             position, seconds = position_of(report), clock() - scored
             for spec in specs:  # A large model's first weights must not stay in memory.

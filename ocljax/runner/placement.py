@@ -37,8 +37,9 @@ class Placement:
 
     def batches(self, specs: list[RunSpec]) -> list[list[RunSpec]]:
         """Neighbours take as many steps as each other, and mostly on the same rows."""
-        parts = grouped(specs, lambda spec: spec.rows_key)
-        if not (self.layout.is_one_cpu and specs[0].shares_rows):
+        if self.layout.is_one_cpu and specs[0].shares_rows:
+            parts = grouped(specs, lambda spec: spec.rows_key)
+        else:
             parts = [sorted(specs, key=lambda spec: spec.rows_key)]
         size = self.size
         return [part[first : first + size] for part in parts for first in range(0, len(part), size)]

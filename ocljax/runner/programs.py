@@ -68,12 +68,8 @@ class Programs:
     """A run's functions, compiled for one stream on one layout. Arrays have an axis of runs."""
 
     def __init__(self, spec: RunSpec, layout: Layout, stream: Stream, memory: int) -> None:
-        self.functions, self.name, self.layout, self.memory = (
-            spec.functions,
-            spec.name,
-            layout,
-            memory,
-        )
+        self.functions, self.name = spec.functions, spec.name
+        self.layout, self.memory = layout, memory
         self._stream, self._blocks = with_frozen_placed(stream, spec.config.model, layout), None
         if stream.store.is_streamed:
             store = dataclasses.replace(stream.store, skips=stream.store.x.skips)
