@@ -5,6 +5,7 @@ Run it with nothing else on the machine. docs/performance.md describes the metho
 
 import argparse
 import compileall
+import contextlib
 import functools
 import json
 import os
@@ -12,7 +13,7 @@ import subprocess
 import sys
 import tempfile
 import timeit
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import numpy as np
@@ -35,6 +36,7 @@ GRIDS = {
 
 ROWS = (
     *("realtime", "avalanche", *PDS_METHODS, *GRIDS, "large-grid", "length", "gss-head"),
+    *("vmap", "gradient"),
     *("startup", "halving", "halving-text", "recipe", "advice", "split-mnist", "models"),
 )
 
@@ -80,12 +82,32 @@ def contenders(row: str, device: str, baseline: Callable[[], Path]) -> list[Cont
         return [Contender("ocljax", "in_ocljax:large_grid", 1)]
     if row == "length":
         return [ours, Contender("ten times as long, per tenth", "rows:ten_times_as_long", 4)]
+    if row == "vmap":
+        return [
+            Contender("sweep", "in_ocljax:grid", 3),
+            Contender("jit(vmap(run))", "pure:grid", 3),
+        ]
+    if row == "gradient":
+        each = {"its gradient": "1", "over ten times the stream": "10"}
+        gradients = (Contender(name, "pure:gradient", 10, years) for name, years in each.items())
+        return [Contender("one run", "pure:run", 10), *gradients]
     if row == "gss-head":
         return with_baseline(Contender("ocljax", "on_a_head:gss", 4))
     return [
         *with_baseline(Contender("ocljax", "in_ocljax:pds", 4, row)),
         *peers("PyTorch", "in_torch:pds", 1, device, row),
     ]
+
+
+@contextlib.contextmanager
+def on_one_core() -> Iterator[None]:
+    """For the processes that are started meanwhile. It needs Linux."""
+    cores = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, {min(cores)})
+    try:
+        yield
+    finally:
+        os.sched_setaffinity(0, cores)
 
 
 def matmul_rate() -> float:
@@ -176,7 +198,10 @@ def main() -> None:
                 figures[row] = halving.compare_on_text()
             else:
                 rivals = contenders(row, options.device, baseline)
-                figures[row] = compare(rivals, data, options.rounds, row != "length")
+                with on_one_core() if row == "vmap" else contextlib.nullcontext():
+                    figures[row] = compare(
+                        rivals, data, options.rounds, row not in ("length", "gradient")
+                    )
                 show(row, figures[row])
     if options.json:
         options.json.write_text(json.dumps({"matmul_rate": rate, **figures}, indent=1))

@@ -14,9 +14,9 @@ from pathlib import Path
 from rich.console import Console
 from rich.table import Table
 
-from benchmarks.recipe.streams import STREAMS
+from benchmarks.recipe.streams import FIRST_FOUR, STREAMS
 
-CASES = [*((stream, False) for stream in STREAMS), ("elec", True)]
+CASES = [*((stream, False) for stream in FIRST_FOUR), ("elec", True)]
 
 
 def advised(stream: str, shuffle: bool, folder: Path) -> dict:

@@ -12,7 +12,7 @@ from rich.console import Console
 from rich.table import Table
 
 import ocljax
-from benchmarks.recipe.streams import STREAMS
+from benchmarks.recipe.streams import FIRST_FOUR, STREAMS
 
 GRID = {
     "optimizer.lr": [float(f"{3e-5 * 1000 ** (i / 11):.3g}") for i in range(12)],
@@ -47,7 +47,7 @@ def _both_ways(name: str, config: dict) -> dict:
 
 
 def compare() -> list[dict]:
-    pairs = itertools.product(STREAMS, ("realtime", "pds"))
+    pairs = itertools.product(FIRST_FOUR, ("realtime", "pds"))
     return _shown([_both_ways(", ".join(pair), config_for(*pair)) for pair in pairs])
 
 

@@ -51,6 +51,7 @@ from .methods.l2reg import l2reg as l2reg
 from .methods.lwf import lwf as lwf
 from .methods.mir import maxloss as maxloss
 from .methods.mir import mir as mir
+from .methods.mixture import mixture as mixture
 from .methods.polrs import polrs as polrs
 from .methods.pseudo_label import pseudo_label as pseudo_label
 from .methods.rwalk import rwalk as rwalk
@@ -86,6 +87,7 @@ from .runner.estimates import cost as cost
 from .runner.hosts import join_hosts as join_hosts
 from .runner.progress import Progress as Progress
 from .runner.progress import StopRun as StopRun
+from .runner.sweep import load_stream as load_stream
 from .runner.sweep import run as run
 from .runner.sweep import sweep as sweep
 from .streams.arrays import make_stream as make_stream

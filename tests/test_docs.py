@@ -49,7 +49,11 @@ def test_writing_a_method(tmp_path, monkeypatch):
     assert len(names["others"]) == 3
     bundled = ocljax.testing.Bench(ocljax.der_pp, epochs=1).trace.served
     jax.tree.map(np.testing.assert_array_equal, names["bench"].trace.served, bundled)
-    for name, protocol in (("prototypes", "pds"), ("hardest", "realtime")):
+    for name, protocol in (
+        ("prototypes", "pds"),
+        ("reconstructing", "pds"),
+        ("hardest", "realtime"),
+    ):
         ocljax.testing.GUARANTEES["padding_is_invisible"](
             ocljax.testing.Bench(names[name], protocol)
         )
@@ -117,6 +121,16 @@ def test_a_public_function_has_its_arguments_and_an_example(name):
 
 def test_reference():
     assert list(run_python("reference.md")["curves"]) == ["batch", "online", "windowed", "blind"]
+
+
+def test_the_readme_maps_an_experiment():
+    low, best, high = run_python("../README.md")["accuracies"]
+    assert best > max(low, high, 0.74)
+
+
+def test_the_stream_as_a_function(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert "encountered in log" in run_python("functions.md")["message"]
 
 
 def test_your_own_module():

@@ -21,12 +21,17 @@ INTERVALS = {"lwf": {"teacher_every": 100}, "rwalk": {"anchor_every": 100}}
 
 @dataclass(frozen=True)
 class Study:
-    """Every variant is tried at every rate. A variant is a set of overrides of `config`."""
+    """Every variant is tried at every rate. A variant is a set of overrides of `config`.
+
+    Attributes:
+        untuned: Variants that run at the optimiser's default rate.
+    """
 
     config: dict
     variants: list[dict]
     rates: tuple[float, ...]
     seeds: int = 5
+    untuned: tuple[dict, ...] = ()
 
 
 def stream(name: str, folder: Path) -> dict:
@@ -139,10 +144,25 @@ def further(name: str, folder: Path) -> Study:
     return Study(config, variants, rates)
 
 
+def mixture(name: str, folder: Path) -> Study:
+    """An untuned mixture beside tuned ER and PoLRS, with nothing skipped and at equal compute."""
+    earlier, mixed = further(name, folder), {"name": "mixture", "base": "er"}
+    cost = str(run_spec(earlier.config, {"method": mixed}).functions.cost.complexity)
+
+    def at_both_speeds(*methods: dict | str) -> list[dict]:
+        return [
+            {"method": one, "protocol.complexity": c} for c in ("measured", 1) for one in methods
+        ]
+
+    variants = at_both_speeds("er", "polrs", {"name": "er", "steps": cost})
+    return Study(earlier.config, variants, earlier.rates, untuned=(*at_both_speeds(mixed),))
+
+
 STUDIES = {
     "methods": (methods, STREAMS),
     "unlabelled": (unlabelled, STREAMS),
     "fixmatch": (fixmatch, ("eurosat",)),
     "realtime": (realtime, STREAMS),
     "further": (further, ("bike", "bike-late", "bike-2y", "mnist")),
+    "mixture": (mixture, ("bike", "bike-late", "bike-2y")),
 }

@@ -66,6 +66,11 @@ def further_tables(runs: pd.DataFrame) -> dict[str, pd.DataFrame]:
 def tables(study: str, runs: pd.DataFrame) -> dict[str, pd.DataFrame]:
     if study == "further":
         return further_tables(runs)
+    if study == "mixture":
+        speeds = {"Nothing skipped": runs[runs.slow], "Equal compute": runs[~runs.slow]}
+        costs = runs[~runs.slow].pivot_table("complexity", "label", "stream", "first", sort=False)
+        found = {title: by_stream(each, "avg_online") for title, each in speeds.items()}
+        return found | {"Measured complexity": costs}
     if study == "realtime":
         return {"Fast stream": beside_er(runs, False), "Slow stream": beside_er(runs, True)}
     found = {"Online": by_stream(runs, "avg_online")}

@@ -19,7 +19,7 @@ def tuned_runs(study: Study, out: Path) -> pd.DataFrame:
         chosen = {key: run.config[key] for key in ("method", "protocol", "optimizer")}
         best.setdefault(_variant(run), chosen)
     in_order = [best[variant] for variant in dict.fromkeys(map(_variant, trials.runs))]
-    final = {"runs": in_order, "grid": {"seed": list(range(study.seeds))}}
+    final = {"runs": [*in_order, *study.untuned], "grid": {"seed": list(range(study.seeds))}}
     return pd.DataFrame(map(_row, ocljax.sweep(study.config | final, out=out / "final").runs))
 
 

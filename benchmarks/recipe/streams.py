@@ -1,4 +1,4 @@
-"""The four public streams of docs/tables.md, in `$OCLJAX_TEST_DATA/streams`."""
+"""The public streams of docs/tables.md, in `$OCLJAX_TEST_DATA/streams`."""
 
 import os
 from dataclasses import dataclass
@@ -8,22 +8,32 @@ import numpy as np
 import pandas as pd
 
 BATCH = 10
-_FREQUENCIES = {"month": "M", "quarter": "Q"}
+_FREQUENCIES = {"day": "D", "week": "W", "month": "M", "quarter": "Q", "year": "Y"}
 
 
 @dataclass(frozen=True)
 class Stream:
-    """`period` is a month, a quarter or a number of rows."""
+    """A table and how it is cut.
+
+    Attributes:
+        period: A unit of the calendar, or a number of rows.
+        initial: How many periods come before the first that is scored.
+        unused: Columns that are no features.
+        categorical: Columns of numbers that are categories.
+    """
 
     name: str
     target: str
     time: str | None
     period: str | int
     metric: str
+    initial: int = 1
+    unused: tuple[str, ...] = ()
+    categorical: tuple[str, ...] = ()
 
     @property
     def path(self) -> Path:
-        return Path(os.environ["OCLJAX_TEST_DATA"]) / "streams" / f"{self.name}.csv"
+        return next((Path(os.environ["OCLJAX_TEST_DATA"]) / "streams").glob(f"{self.name}.csv*"))
 
     @property
     def is_regression(self) -> bool:
@@ -31,6 +41,10 @@ class Stream:
 
     def config(self) -> dict:
         data = {"path": self.path, "target": self.target, "time": self.time, "period": self.period}
+        data |= {"task": "regression" if self.is_regression else "classification"}
+        data |= {"initial_periods": self.initial, "categorical": list(self.categorical)}
+        if self.unused:
+            data["features"] = list(self.features(pd.read_csv(self.path, nrows=0), calendar=False))
         return {"data": data, "metric": self.metric}
 
     def rows(self) -> pd.DataFrame:
@@ -46,8 +60,10 @@ class Stream:
 
     def features(self, rows: pd.DataFrame, *, calendar: bool) -> pd.DataFrame:
         """For a peer. Columns of text become categories."""
-        x = rows.drop(columns=[self.target, *filter(None, [self.time])])
-        x = x.astype(dict.fromkeys(x.select_dtypes(exclude="number"), "category"))
+        x = rows.drop(columns=[self.target, *filter(None, [self.time]), *self.unused])
+        x = x.astype(
+            dict.fromkeys([*x.select_dtypes(exclude="number"), *self.categorical], "category")
+        )
         if not (calendar and self.time):
             return x
         dates = pd.to_datetime(rows[self.time]).dt
@@ -71,5 +87,16 @@ STREAMS = {
         Stream("pollution", "pm25", "date", "quarter", "mae"),
         Stream("elec", "class", None, 2266, "accuracy"),
         Stream("flights", "cancelled", "date", "month", "balanced_accuracy"),
+        Stream("houses", "price", "date", "month", "mae"),
+        Stream("parking", "Occupancy", "LastUpdated", "week", "mae"),
+        Stream("ozone", "ozone", "date", "year", "roc_auc"),
+        Stream("outdoor", "target", None, 200, "accuracy"),
+        Stream("traffic", "traffic_volume", "date_time", "quarter", "mae"),
+        Stream("avocado", "volume", "Date", "month", "mae", 19),
+        Stream(
+            "hotel", "is_canceled", "booked", "month", "roc_auc", 10, ("id", "known"), ("agent",)
+        ),
     )
 }
+FIRST_FOUR = ("bike", "pollution", "elec", "flights")
+"""Those on which the slower benchmarks run."""

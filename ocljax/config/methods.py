@@ -30,6 +30,7 @@ from ocljax.methods.iwms import iwms
 from ocljax.methods.l2reg import l2reg
 from ocljax.methods.lwf import lwf
 from ocljax.methods.mir import maxloss, mir
+from ocljax.methods.mixture import mixture
 from ocljax.methods.polrs import polrs
 from ocljax.methods.pseudo_label import pseudo_label
 from ocljax.methods.rwalk import rwalk
@@ -113,6 +114,7 @@ METHODS = {
     "iwms": MethodEntry(iwms, label="IWMS", notation=("epochs", "kr_size")),
     # A wrapper's diagnostics are its base's, which tracing finds.
     "ema": MethodEntry(ema, label="EMA", notation=(), diagnostics=()),
+    "mixture": MethodEntry(mixture, label="Mixture", notation=(), diagnostics=()),
     "shrink-perturb": MethodEntry(
         shrink_perturb,
         label="Shrink-Perturb",

@@ -13,6 +13,9 @@ from ocljax.core.settings import Count, Setting, positive_fraction
 from ocljax.protocols.pds import protocol as pds
 from ocljax.protocols.realtime import protocol as realtime
 
+SUPPLIED = ("batch_size", "schedule", "loss", "class_weight")
+"""The protocols' arguments that a config gives in other sections."""
+
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class ProtocolEntry(Entry):
@@ -23,7 +26,7 @@ class ProtocolEntry(Entry):
         refusal: Why a method makes no sense under it with a given `memory`, if it does not.
     """
 
-    supplied: tuple[str, ...] = ("batch_size", "schedule")
+    supplied: tuple[str, ...] = SUPPLIED
     by_period: bool
     default_method: str
     refusal: Callable[[Method, int | None], str | None]

@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal
 from pydantic import Field
 
 from ocljax.config.choices import Choice, Entry, choose, plain
-from ocljax.config.losses import read_class_weight, read_loss
+from ocljax.config.losses import read_loss
 from ocljax.config.methods import MethodEntry
 from ocljax.config.metrics import metric_for, read_metric, written
 from ocljax.config.models import recipe_for
@@ -17,6 +17,7 @@ from ocljax.config.recipes import Recipe
 from ocljax.config.scenario import for_method, in_scenario
 from ocljax.config.sections import SECTIONS
 from ocljax.core.errors import InputError, unknown
+from ocljax.core.losses import ClassWeights, read_class_weight
 from ocljax.core.method import Method
 from ocljax.core.metrics import Metric
 from ocljax.core.settings import Epochs, Seed, Setting, Size
@@ -68,7 +69,7 @@ class Config:
     metric: Metric | None
     compute: Compute
     loss: Choice | None = None
-    class_weight: str | tuple[tuple[str, float], ...] | None = None
+    class_weight: ClassWeights = None
     save: tuple[str, ...] = ()
     slices: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()

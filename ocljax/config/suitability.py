@@ -1,9 +1,10 @@
 """Whether a config's model, method, loss and metric can serve its data."""
 
-from ocljax.config.losses import LOSSES, weights_by_number
+from ocljax.config.losses import LOSSES
 from ocljax.config.metrics import metric_for
 from ocljax.config.schema import Config
 from ocljax.core.errors import InputError
+from ocljax.core.losses import weights_by_number
 from ocljax.core.task import Task
 from ocljax.data.dataset import Inputs
 

@@ -9,11 +9,12 @@ from typing import Any, TypeAlias
 import jax
 
 from ocljax.config.choices import Choice, Entry
-from ocljax.config.losses import weights_by_number
 from ocljax.config.methods import METHODS, build_method
 from ocljax.config.models import build_model
 from ocljax.config.optimizers import build_optimizer
+from ocljax.config.protocols import SUPPLIED
 from ocljax.config.schema import Config
+from ocljax.core.losses import weights_by_number
 from ocljax.core.task import Task
 from ocljax.protocols.initial import initial_training
 from ocljax.protocols.pds.oracle import iid_offline
@@ -23,7 +24,7 @@ from ocljax.protocols.realtime.protocol import realtime
 Classes: TypeAlias = tuple[str, ...] | None
 
 _INITIAL = Choice("initial", Entry(initial_training), {})
-_PACED, _ORACLE = Entry(realtime), Entry(iid_offline)
+_PACED, _ORACLE = Entry(realtime, SUPPLIED), Entry(iid_offline)
 
 
 @jax.tree_util.register_dataclass
@@ -39,6 +40,7 @@ class TracedConfig:
     batch_size: int = field(metadata={"static": True})
     class_weight: str | tuple[float, ...] | None = field(metadata={"static": True})
     keeps_outputs: bool = field(default=False, metadata={"static": True})
+    seed: int = 0
 
     def build(self, task: Task) -> Protocol:
         optimizer, schedule = build_optimizer(self.optimizer)
@@ -46,11 +48,13 @@ class TracedConfig:
         method = self.model.entry.recipe.serving(self.model, method)
         parts = (build_model(self.model, task.outputs), method, optimizer)
         protocol = self.protocol.build(*parts, batch_size=self.batch_size, schedule=schedule)
+        is_rule = not isinstance(self.class_weight, tuple)
+        by_number = tuple((str(n), weight) for n, weight in enumerate(self.class_weight or ()))
         trainer = dataclasses.replace(
             protocol.trainer,
             diagnostics=() if self.has_user_code else self.method.entry.diagnostics,
             loss=self.loss and self.loss.build(),
-            class_weight=self.class_weight,
+            class_weight=self.class_weight if is_rule else by_number,
             keeps_outputs=self.keeps_outputs,
         )
         return dataclasses.replace(protocol, trainer=trainer)
@@ -94,7 +98,7 @@ def traced_config(
         protocol = _paced(protocol.name, **values | {"complexity": complexity})
     choices = (config.model, method, config.optimizer, protocol, config.loss)
     weights = weights_by_number(config.class_weight, classes)
-    return TracedConfig(*choices, config.batch_size, weights, keeps_outputs)
+    return TracedConfig(*choices, config.batch_size, weights, keeps_outputs, config.seed)
 
 
 @functools.lru_cache(maxsize=256, typed=True)

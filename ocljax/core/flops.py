@@ -54,8 +54,7 @@ def every(period: int, count: Index, compute: Callable[[], T], otherwise: T) -> 
 
 def count_flops(function: Callable[..., Any], *args: Any) -> float:
     """The floating-point operations that `function`'s results need. Nothing is run."""
-    jaxpr = jax.make_jaxpr(function)(*args).jaxpr
-    return _jaxpr_flops(jaxpr)
+    return _jaxpr_flops(jax.make_jaxpr(function)(*args).jaxpr)
 
 
 def _jaxpr_flops(jaxpr: Any) -> float:

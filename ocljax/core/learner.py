@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -37,6 +37,9 @@ class TrainState(NamedTuple):
 
             weights = weights._replace(params=jax.tree.map(averaged, weights.params, free.z))
         return weights
+
+
+Trained = TypeVar("Trained", TrainState, tuple[TrainState, TrainState])
 
 
 def schedule_free_states(opt_state: optax.OptState) -> list[Any]:
@@ -82,6 +85,7 @@ class Learner:
         example: `() -> Batch` of padding, for shapes, or to initialise a model with.
         fold_initial: `(add, carry) -> carry`: calls `carry = add(carry, batch)` on the rows that
             the initial model was trained on, a batch at a time.
+        key: In a method's `init`, a random key that follows from the run's seed.
     """
 
     model: Model
@@ -92,6 +96,7 @@ class Learner:
     rate: Scalar = 1.0
     example: Callable[[], Batch] = _without_a_stream
     fold_initial: Callable[[Callable[[Any, Batch], Any], Any], Any] = _without_a_stream
+    key: jax.Array | None = None
 
     def start(self, weights: Weights) -> TrainState:
         """These weights with a fresh optimiser."""
@@ -178,16 +183,39 @@ class Learner:
 
     def step(
         self,
-        state: TrainState,
+        state: Trained,
         batch: Batch,
         key: jax.Array,
         *,
         loss: Callable[..., jax.Array] | None = None,
         penalty: Callable[[PyTree], jax.Array] | None = None,
         features: bool = False,
-    ) -> tuple[TrainState, jax.Array]:
-        """One optimiser step on `batch`: `gradient`, then `apply`. Also returns the objective."""
-        return self.step_with_outputs(state, batch, key, loss, penalty, features)[:2]
+    ) -> tuple[Trained, jax.Array]:
+        """One optimiser step on `batch`: `gradient`, then `apply`. Also returns the objective.
+
+        Args:
+            state: It may be a pair, whose second state holds parameters of the method's own. Both
+                are then trained, and `loss` takes those parameters as its last argument.
+        """
+        if isinstance(state, TrainState):
+            return self.step_with_outputs(state, batch, key, loss, penalty, features)[:2]
+        model, own = state
+        if not (loss and isinstance(own, TrainState)):
+            raise InputError(
+                "To train a method's own parameters, make own = learner.start(ocljax.Weights("
+                "params, ())), and call learner.step((state, own), ...) with a loss that uses them."
+            )
+
+        def objective(params: PyTree, own_params: PyTree) -> tuple[jax.Array, PyTree]:
+            def with_own(*outputs: jax.Array) -> jax.Array:
+                return loss(*outputs, own_params)
+
+            return self._objective(model.weights, batch, key, with_own, penalty, features)(params)
+
+        both = jax.value_and_grad(objective, (0, 1), has_aux=True)
+        (value, (stats, _)), (grads, own_grads) = both(model.params, own.params)
+        stepped = self.apply(model, grads, stats, value=value)
+        return (stepped, self.apply(own, own_grads, own.weights.stats, value=value)), value
 
     def step_with_outputs(
         self,

@@ -92,7 +92,7 @@ class Method:
     Attributes:
         update: `(learner, state, extra, batches, key) -> (state, extra, diagnostics)`. The
             diagnostics are scalars by name, and one of them is `loss`.
-        init: `(learner, state) -> extra`, from the initial model.
+        init: `(learner, state) -> extra`, from the initial model. It may use `learner.key`.
         draws: The batches that `update` receives, by name. Exactly one is an `Epoch`.
         epochs: Epochs a period, under OCL-PDS.
         steps: Updates a trained batch, in real time. It may be a fraction, or 0.
@@ -101,13 +101,14 @@ class Method:
         serve: `(state, extra) -> Weights`, the weights that predict. By default, `state.serving`.
         predict: `(learner, weights, extra, batch) -> outputs`, in place of the model's own. The
             weights are those that `serve` gives, and the learner has only the model and the task.
-        observe: `(learner, state, extra, batch) -> extra`, when a scored batch's labels arrive
-            in real time, whether or not it is trained on.
+        observe: `(learner, state, extra, batch) -> extra`, on scored rows when their labels arrive,
+            before they are trained on, and whether or not they are.
         memory: What a bounded memory keeps.
         payload: `(learner, state, extra, batch) -> pytree`, rows first. It is stored with each row
             once that has been trained on, and comes back as `batch.payload` in later draws.
         row_ids: Whether batches have `ids`. With a payload they always have.
         labeller: Pseudo-labels each period's unlabelled rows, under OCL-PDS.
+        real_time_only: Whether OCL-PDS refuses it.
     """
 
     update: Update
@@ -123,6 +124,7 @@ class Method:
     predict: Callable[[Learner, Weights, PyTree, Batch], jax.Array] | None = None
     payload: Callable[[Learner, TrainState, PyTree, Batch], PyTree] | None = None
     row_ids: bool = False
+    real_time_only: bool = False
 
     def __post_init__(self) -> None:
         for name, draw in self.draws.items():

@@ -5,6 +5,7 @@ from collections.abc import Callable
 import jax
 from jax.sharding import PartitionSpec
 
+from ocljax.core.debugging import is_eager
 from ocljax.core.rows import PyTree
 
 BATCH_AXIS = "batch"
@@ -21,6 +22,17 @@ def divided(x: PyTree) -> PyTree:
     if batch_devices() == 1:
         return x
     return jax.lax.with_sharding_constraint(x, PartitionSpec(BATCH_AXIS))
+
+
+def mapped(function: Callable[..., PyTree], *stacked: PyTree) -> PyTree:
+    """`function` for each of several models, which are stacked along a leading axis.
+
+    Under `vmap` convolutions become grouped ones, whose batches XLA does not divide among devices.
+    A debugger should see one model's numbers at a time.
+    """
+    if batch_devices() == 1 and not is_eager():
+        return jax.vmap(function)(*stacked)
+    return jax.lax.map(lambda each: function(*each), stacked)
 
 
 def on_own_rows(function: Callable[[PyTree, PyTree], PyTree]) -> Callable[[PyTree, PyTree], PyTree]:

@@ -56,8 +56,8 @@ def fold(seed: Array, counter: Index) -> Array:
 
 def seed_of(key: jax.Array | int) -> Array:
     """For a number, the seed of `jax.random.key(number)`."""
-    words = np.array([0, key]) if isinstance(key, int) else jax.random.key_data(key)
-    return seed_of_words(words)
+    is_number = np.ndim(key) == 0 and jnp.issubdtype(jnp.result_type(key), np.integer)
+    return seed_of_words(namespace(key).array([0, key]) if is_number else jax.random.key_data(key))
 
 
 def seed_of_words(words: Array) -> Array:

@@ -80,6 +80,7 @@ class Stream:
         target_mean: With `target_scale`, turns a standardised target back into its own units.
         unpadded: The real length of a stream whose arrays and extent are padded to round sizes.
         delays: For each row, how many stream batches late its label is in real time.
+        labels: The classes' names, in the order of their numbers, if a config read them.
     """
 
     store: Store
@@ -94,6 +95,7 @@ class Stream:
     extent: Extent = field(metadata={"static": True})
     unpadded: Length | FixedLength | None = None
     delays: Array | None = None
+    labels: tuple[str, ...] | None = field(default=None, metadata={"static": True})
 
     def delayed(self, delays: Array) -> "Stream":
         """The stream with each row's label late by its own number of batches, rounded up."""

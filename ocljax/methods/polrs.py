@@ -1,8 +1,7 @@
 """Population learning-rate search (Cai et al., 2021), on top of ER."""
 
 import dataclasses
-from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +9,7 @@ import jax.numpy as jnp
 from ocljax.core.learner import Learner, TrainState
 from ocljax.core.method import Batches, Method, Updated
 from ocljax.core.model import Weights
-from ocljax.core.parallel import batch_devices
+from ocljax.core.parallel import mapped
 from ocljax.core.rows import Batch, PyTree
 from ocljax.core.settings import Size, checked
 from ocljax.methods.er import NEW_AND_REPLAY
@@ -32,13 +31,6 @@ def _around(state: TrainState, rate: jax.Array, interval: jax.Array) -> Populati
     members = jax.tree.map(lambda leaf: jnp.stack([leaf] * len(_FACTORS)), state)
     rates = rate * jnp.array(_FACTORS, jnp.float32)
     return Population(members, rates, jnp.zeros_like(rates), interval)
-
-
-def _each(function: Callable[..., PyTree], *stacked: PyTree) -> PyTree:
-    """Mapped convolutions become grouped ones, whose batches XLA does not divide among devices."""
-    if batch_devices() == 1:
-        return jax.vmap(function)(*stacked)
-    return jax.lax.map(lambda member: function(*member), stacked)
 
 
 @checked
@@ -69,7 +61,7 @@ def polrs(intervals: Size = 18) -> Method:
             per_row = jnp.where(jnp.isfinite(outputs).all(-1), per_row, -jnp.inf)
             return jnp.where(batch.mask, per_row, 0).sum()
 
-        gained = _each(merit, population.members)
+        gained = mapped(merit, population.members)
         return population._replace(merits=population.merits + gained)
 
     def update(
@@ -88,11 +80,12 @@ def polrs(intervals: Size = 18) -> Method:
         def train(member: TrainState, rate: jax.Array) -> tuple[TrainState, jax.Array]:
             return dataclasses.replace(learner, rate=learner.rate * rate).step(member, batch, key)
 
-        members, losses = _each(train, population.members, population.rates)
+        members, losses = mapped(train, population.members, population.rates)
         state, loss, rate = population.leading((members, losses, population.rates))
         return state, population._replace(members=members), {"loss": loss, "rate_factor": rate}
 
     def serve(state: TrainState, population: Population) -> Weights:
         return population.leading(population.members).serving
 
-    return Method(init=init, update=update, serve=serve, observe=observe, draws=NEW_AND_REPLAY)
+    hooks: Any = {"init": init, "update": update, "serve": serve, "observe": observe}
+    return Method(**hooks, draws=NEW_AND_REPLAY, real_time_only=True)

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from ocljax.core.debugging import tracing
 from ocljax.core.flops import count_flops
 from ocljax.core.learner import Clock, TrainState
 from ocljax.core.memory import MemoryRule, Offer
@@ -68,6 +69,7 @@ def measure_cost(
     return Cost(*(flops_per_batch(model, m, optimizer, stream, batch_size) for m in (method, er())))
 
 
+@tracing()
 def flops_per_batch(
     model: Model,
     method: Method,
@@ -103,12 +105,16 @@ def flops_per_batch(
         batch = jax.eval_shape(lambda stream: trainer.learner(stream).example(), stream)
         return count_flops(lambda w, b: model.apply(w, b.x, b.mask, None), weights, batch)
 
-    per_update, per_batch = (
+    def observe(stream: Stream, train: TrainState, extra: PyTree, n: Any, key: Any) -> PyTree:
+        learner = dataclasses.replace(trainer.learner(stream), clock=Clock(n, n, in_real_time=True))
+        return method.observe and method.observe(learner, train, extra, learner.example())
+
+    per_update, per_batch, observing = (
         count_flops(work, stream, learning.train, learning.extra, count, key)
-        for work in (update, remember)
+        for work in (update, remember, observe)
     )
-    flops = float(method.steps) * per_update + min(float(method.steps), 1) * per_batch
+    flops = float(method.steps) * per_update + min(float(method.steps), 1) * per_batch + observing
     if method.predict:
-        own = predicting(trainer.predictor(stream), jax.eval_shape(trainer.serve, learning))
+        own = predicting(trainer.predictor(stream.task), jax.eval_shape(trainer.serve, learning))
         flops += max(own - predicting(trainer.model, learning.train.weights), 0)
     return flops

@@ -2,17 +2,19 @@
 
 from typing import NamedTuple
 
+import jax
 import numpy as np
 
 from ocljax.core.learner import Learner, schedule_free_states
 from ocljax.core.method import Batches
-from ocljax.core.pools import Pools, epoch_steps, pick_all, with_inputs
+from ocljax.core.pools import Pools, Span, epoch_steps, pick_all, with_inputs
 from ocljax.core.randomness import key_of, step_key
-from ocljax.core.rows import Array, Index, namespace
+from ocljax.core.rows import Array, Index, ceil_div, namespace
 from ocljax.core.store import Store
 from ocljax.core.trees import all_finite
 from ocljax.protocols.loop import Steps, kept_if, masks_steps, planned, run_steps, step_numbers
 from ocljax.protocols.memory import Memory, with_payloads
+from ocljax.protocols.protocol import TRACED_ROOM
 from ocljax.protocols.trainer import Trainer, TrainerState
 
 
@@ -32,6 +34,17 @@ class EpochChunk(NamedTuple):
 def phase_length(trainer: Trainer, pools: Pools) -> Array:
     steps = epoch_steps(trainer.method.epoch, pools, trainer.batch_size)
     return steps * namespace(steps).asarray(trainer.method.epochs, np.int32)
+
+
+def most_chunks(trainers: list[Trainer], most_rows: dict[str, int]) -> int | str:
+    """The most traced chunks that their phases take, for a gradient's `while_loop`."""
+    if any(isinstance(trainer.method.epochs, jax.core.Tracer) for trainer in trainers):
+        return (
+            "A gradient cannot go through a traced number of epochs, since the loop's length is "
+            "then unknown. Give epochs as a Python number."
+        )
+    pools = {name: (Span(None, 0, rows),) for name, rows in most_rows.items()}
+    return sum(ceil_div(int(phase_length(trainer, pools)), TRACED_ROOM) for trainer in trainers)
 
 
 def plan_epochs(

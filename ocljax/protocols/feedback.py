@@ -33,8 +33,8 @@ class Feedback(NamedTuple):
         """Every revealed row in time order, on the host."""
         return self.ids[: self.revealed_offsets[-1]]
 
-    def hidden(self, group: Index) -> Span:
-        return Parts(self.ids, self.hidden_offsets).span(group, hidden=True)
+    def hidden(self, first: Index, stop: Index | None = None) -> Span:
+        return Parts(self.ids, self.hidden_offsets).span(first, stop, hidden=True)
 
 
 def share_of(count: Array, alpha: Scalar) -> Array:

@@ -1,22 +1,24 @@
 """The initial model f₀: ERM on period 0 and the training regression set."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 
+from ocljax.core.loops import while_loop
+from ocljax.core.losses import read_class_weight
 from ocljax.core.method import Method
 from ocljax.core.model import Model, Weights
 from ocljax.core.pools import Pools
-from ocljax.core.randomness import fold
+from ocljax.core.randomness import fold, seed_of
 from ocljax.core.rows import Array, Index
 from ocljax.core.settings import Epochs, Size, checked
 from ocljax.core.stream import Stream
 from ocljax.methods.erm import nbo
-from ocljax.protocols.epochs import EpochChunk, phase_length, plan_epochs, run_epochs
+from ocljax.protocols.epochs import EpochChunk, most_chunks, phase_length, plan_epochs, run_epochs
 from ocljax.protocols.protocol import TRACED_ROOM, Position, Prepared, Protocol, report
 from ocljax.protocols.recorder import Log, Recorder, Report, Scoring
 from ocljax.protocols.trainer import Schedule, Trainer, TrainerState
@@ -47,7 +49,7 @@ class InitialTraining(Protocol):
     def prepare(self, seed: Array, stream: Stream) -> Prepared:
         return {"seed": fold(seed, _INITIAL_LANE)}
 
-    def start(self, stream: Stream, weights: Weights) -> InitialState:
+    def start(self, stream: Stream, weights: Weights, seed: Array) -> InitialState:
         return InitialState(self.trainer.init(stream, weights), jnp.int32(0))
 
     def plan(
@@ -117,6 +119,8 @@ def fit(
     epochs: Epochs = 30,
     batch_size: Size = 32,
     schedule: Schedule | None = None,
+    loss: Any = None,
+    class_weight: Any = None,
 ) -> Weights:
     """Initialise `model` and train it on period 0 and the training regression set.
 
@@ -135,8 +139,12 @@ def fit(
         epochs: Passes over those rows.
         batch_size: The rows in a step.
         schedule: Maps the share of the steps that are done to a factor on the rate.
+        loss: As for `pds`.
+        class_weight: As for `pds`.
     """
-    training = InitialTraining(Trainer(model, nbo(epochs), optimizer, batch_size, schedule))
+    objective = {"loss": loss, "class_weight": read_class_weight(class_weight)}
+    trainer = Trainer(model, nbo(epochs), optimizer, batch_size, schedule, **objective)
+    training = InitialTraining(trainer)
 
     @jax.jit
     def train(key: jax.Array, stream: Stream, weights: Weights) -> Weights:
@@ -144,9 +152,10 @@ def fit(
             chunk = training.plan_traced(state, stream, TRACED_ROOM, TRACED_ROOM)
             return training.run_chunk(state, stream, chunk)[0]
 
-        length = phase_length(training.trainer, _pools(stream))
-        state = training.init(key, stream, weights)
-        state = jax.lax.while_loop(lambda state: state.cursor < length, next_chunk, state)
+        length, seed = phase_length(trainer, _pools(stream)), seed_of(key)
+        state = training.start(stream, weights, seed)._replace(**training.prepare(seed, stream))
+        most = most_chunks([trainer], {"new": stream.extent.initial})
+        state = while_loop(lambda state: state.cursor < length, next_chunk, state, most)
         return state.learning.train.weights
 
     return train(key, stream, model.start(key, stream.example()))

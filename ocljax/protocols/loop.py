@@ -13,6 +13,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from ocljax.core.debugging import is_debugging
+from ocljax.core.loops import fori_loop
 from ocljax.core.model import Weights
 from ocljax.core.rows import PADDING, Array, PyTree, ceil_div, namespace
 from ocljax.core.store import Store
@@ -95,7 +97,9 @@ def run_steps(
         return state, jax.tree.map(write, carry[1], outputs)
 
     outputs = jax.tree.map(lambda x: jnp.broadcast_to(x, (steps.room, *x.shape)), blank)
-    return jax.lax.fori_loop(0, ceil_div(steps.size, stride), run_stride, (state, outputs))
+    return fori_loop(
+        ceil_div(steps.size, stride), run_stride, (state, outputs), steps.room // stride
+    )
 
 
 def _scan(step: Callable, state: State, each: PyTree) -> tuple[State, PyTree]:
@@ -111,7 +115,7 @@ def masks_steps(store: Store, weights: Weights) -> bool:
 
     A GPU waits for the host at each check, which takes longer than a small model's step.
     """
-    if jax.default_backend() == "cpu" or store.is_streamed:
+    if jax.default_backend() == "cpu" or store.is_streamed or is_debugging():
         return False
     is_table = all(x.ndim <= 2 and x.dtype.kind == "f" for x in jax.tree.leaves(store.x))
     return is_table and 4 * sum(x.size for x in jax.tree.leaves(weights)) <= _SMALL_BYTES

@@ -1,6 +1,7 @@
 """Scores of predictions, in JAX under a trace and in float64 NumPy on the host."""
 
 import dataclasses
+import math
 from dataclasses import dataclass, field
 from operator import itemgetter
 from typing import Any
@@ -9,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ocljax.core.errors import unknown
+from ocljax.core.errors import InputError, unknown
 from ocljax.core.metrics import METRICS, Metric, Ranking
 from ocljax.core.task import Task
 
@@ -30,7 +31,10 @@ class Scored:
     Attributes:
         ids: Row numbers, or -1 for padding.
         mask: The rows that count: neither padding nor without a target.
-        outputs: On the host, a classifier's logits, with classes on one more axis.
+        outputs: A classifier's logits, with classes on one more axis.
+        loss: The task's loss, without class weights. NaN where the outputs are not numbers.
+        period: The period that each row comes from.
+        diverged: Whether the run had diverged by the end of the step.
     """
 
     ids: Any
@@ -39,32 +43,51 @@ class Scored:
     mask: Any
     task: Task = field(metadata={"static": True})
     outputs: Any = None
+    loss: Any = None
+    period: Any = None
+    diverged: Any = None
 
     @property
     def probabilities(self) -> np.ndarray:
-        odds = np.exp(self.outputs.astype(float) - self.outputs.max(-1, keepdims=True))
+        outputs = np.asarray(self.outputs, float)
+        odds = np.exp(outputs - outputs.max(-1, keepdims=True))
         return odds / odds.sum(-1, keepdims=True)
 
     def take(self, rows: Any) -> "Scored":
         """Some of the entries of the first axis."""
         return jax.tree.map(itemgetter(rows), self)
 
+    def flattened(self) -> "Scored":
+        """Stacked steps as one list of rows. Any axes before those two stay."""
+        kept, axes = self.ids.shape[:-2], self.ids.ndim
+        rows = math.prod(self.ids.shape[-2:])
+        return jax.tree.map(lambda x: x.reshape(*kept, rows, *x.shape[axes:]), self)
+
     def score(self, metric: Metric | str | None = None) -> Any:
-        """The metric over the last axis; NaN where it is undefined, as with no rows.
+        """The metric over the last axis; NaN where it is undefined, as with no rows or NaN outputs.
 
         A classification has `accuracy` (the default), `balanced_accuracy` and `macro_f1`. A
-        regression has `pearson` (the default), `mae` and `rmse`. Other metrics need NumPy arrays.
+        regression has `pearson` (the default), `mae` and `rmse`. Other metrics cannot be traced.
         """
         metric = metric or metrics_for(self.task)[0]
         found = METRICS.get(metric) if isinstance(metric, str) else metric
         lacks_outputs = found and found.needs_probabilities and self.outputs is None
         if not found or lacks_outputs or not found.suits(self.task.is_regression):
             raise unknown("metric for these predictions", metric, metrics_for(self.task))
-        if found.function:
-            return jax.device_get(self)._apply(found)
         xp: Any = np if isinstance(self.predicted, np.ndarray) else jnp
+        if found.function and isinstance(self.predicted, jax.core.Tracer):
+            raise InputError(
+                f"{found} is computed on the host, and these predictions are traced. Return the "
+                f"history and score that, or use one of: {', '.join(metrics_for(self.task))}."
+            )
         with np.errstate(all="ignore"):
-            return _from_sums(xp, found.name, _sums(xp, found.name, self, axis=-1))
+            if found.function:
+                score = jax.device_get(self)._apply(found)
+            else:
+                score = _from_sums(xp, found.name, _sums(xp, found.name, self, axis=-1))
+        if self.loss is None:
+            return score
+        return xp.where((self.mask & xp.isnan(self.loss)).any(-1), np.nan, score)
 
     def _apply(self, metric: Metric) -> Any:
         if self.mask.ndim > 1:

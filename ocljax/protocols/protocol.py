@@ -1,4 +1,4 @@
-"""What every kind of training offers: to a user's own loop, and to the runner."""
+"""What every kind of training offers to the runner."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
@@ -9,7 +9,6 @@ import jax
 import jax.numpy as jnp
 
 from ocljax.core.model import Weights
-from ocljax.core.randomness import seed_of
 from ocljax.core.rows import Array, Index, PyTree
 from ocljax.core.stream import Stream
 from ocljax.core.trees import by_name
@@ -39,10 +38,6 @@ class Protocol(ABC):
 
     trainer: Trainer
 
-    def init(self, key: jax.Array, stream: Stream, weights: Weights) -> Any:
-        """The state before the stream begins, from the initial model's weights."""
-        return self.start(stream, weights)._replace(**self.prepare(seed_of(key), stream))
-
     def serve(self, state: Any) -> Weights:
         """The weights that predict now."""
         return self.trainer.serve(state.learning)
@@ -52,7 +47,7 @@ class Protocol(ABC):
         """NumPy arrays give NumPy arrays."""
 
     @abstractmethod
-    def start(self, stream: Stream, weights: Weights) -> Any:
+    def start(self, stream: Stream, weights: Weights, seed: Array) -> Any:
         """The state without its prepared fields. It is what a checkpoint holds."""
 
     @abstractmethod

@@ -1,6 +1,6 @@
 """Predicting rows by id, in eval mode."""
 
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +10,7 @@ from jax.flatten_util import ravel_pytree
 from ocljax.core.model import Model, Weights
 from ocljax.core.rows import PADDING, Array, Index, ceil_div, lookup
 from ocljax.core.stream import Stream
+from ocljax.core.task import Task
 from ocljax.protocols.loop import Steps, run_steps
 from ocljax.protocols.metrics import Scored
 
@@ -22,14 +23,23 @@ UNREAD = np.full((), np.finfo(np.float32).min)
 """The output for a row that turned out to be damaged. NaN would mean that the run diverged."""
 
 
-def blank_predictions(stream: Stream, shape: tuple[int, ...], keeps_outputs: bool) -> jax.Array:
+def blank_predictions(
+    stream: Stream, shape: tuple[int, ...], keeps_outputs: bool, weights: Weights
+) -> jax.Array:
     if keeps_outputs:
-        return jnp.zeros((*shape, stream.task.outputs), jnp.float32)
+        return jnp.zeros((*shape, stream.task.outputs), _precision(weights))
     return jnp.zeros(shape, stream.store.y.dtype)
 
 
-def as_prediction(stream: Stream, outputs: jax.Array, keeps_outputs: bool) -> jax.Array:
-    return outputs.astype(jnp.float32) if keeps_outputs else stream.task.predict(outputs)
+def as_prediction(
+    stream: Stream, outputs: jax.Array, keeps_outputs: bool, weights: Weights
+) -> jax.Array:
+    return outputs.astype(_precision(weights)) if keeps_outputs else stream.task.predict(outputs)
+
+
+def _precision(weights: Weights) -> Any:
+    """float32, unless the weights are float64."""
+    return jnp.result_type(jnp.float32, *jax.tree.leaves(weights.params))
 
 
 def predict_batch(
@@ -37,7 +47,7 @@ def predict_batch(
 ) -> jax.Array:
     batch = stream.store.inputs(ids)
     outputs = model.apply(weights, batch.x, batch.mask, None)[0]
-    predicted = as_prediction(stream, outputs, keeps_outputs)
+    predicted = as_prediction(stream, outputs, keeps_outputs, weights)
     if not stream.store.skips:
         return predicted
     mark = UNREAD if predicted.dtype.kind == "f" else PADDING
@@ -57,20 +67,20 @@ def predict_batches(
     def step(_: None, ids: jax.Array) -> tuple[None, jax.Array]:
         return None, predict_batch(model, weights, stream, ids, keeps_outputs)
 
-    blank = blank_predictions(stream, ids.shape[1:], keeps_outputs)
+    blank = blank_predictions(stream, ids.shape[1:], keeps_outputs, weights)
     return run_steps(step, None, Steps(ids, count), blank=blank)[1]
 
 
 def predict(model: Model, weights: Weights, stream: Stream, ids: Tree, batch_size: int) -> Tree:
-    """Predictions for a pytree of id arrays, in one loop that spends nothing on their padding."""
+    """Outputs for a pytree of id arrays, in one loop that spends nothing on their padding."""
     flat, unravel = ravel_pytree(ids)
     real = flat >= 0
     places = jnp.where(real, jnp.cumsum(real) - 1, PADDING)
     size = max(1, ceil_div(len(flat), batch_size)) * batch_size
     packed = jnp.full(size, PADDING).at[places].set(flat, mode="drop", wrap_negative_indices=False)
     batches = packed.reshape(-1, batch_size), ceil_div(real.sum(), batch_size)
-    predictions = predict_batches(model, weights, stream, *batches).ravel()
-    return jax.tree.map(lambda at: lookup(predictions, at), unravel(places))
+    outputs = jax.lax.collapse(predict_batches(model, weights, stream, *batches, True), 0, 2)
+    return jax.tree.map(lambda at: lookup(outputs, at), unravel(places))
 
 
 def in_own_units(stream: Stream, values: Array) -> Array:
@@ -80,9 +90,19 @@ def in_own_units(stream: Stream, values: Array) -> Array:
     return values * stream.target_scale + stream.target_mean
 
 
-def scored(stream: Stream, ids: jax.Array, predictions: jax.Array) -> Scored:
-    """Put the truth beside the predictions for `ids`."""
-    predicted, actual = (
-        in_own_units(stream, v) for v in (predictions, lookup(stream.store.y, ids))
+def scored(stream: Stream, task: Task, ids: jax.Array, outputs: jax.Array, period: Array) -> Scored:
+    """Put the truth beside the outputs for `ids`. `task` has the loss."""
+    y, mask = lookup(stream.store.y, ids), lookup(stream.store.known, ids)
+    loss = task.loss(outputs.reshape(ids.size, task.outputs), y.ravel()).reshape(ids.shape)
+    predicted = outputs[..., 0] if task.is_regression else outputs.argmax(-1).astype(jnp.int32)
+    # A classifier may rule a class out with a logit of minus infinity.
+    is_broken = ~jnp.isfinite(outputs.max(-1))
+    with jax.debug_nans(False):
+        loss = jnp.where(is_broken, jnp.nan, jnp.where(mask, loss, 0))
+    return Scored(
+        *(ids, in_own_units(stream, predicted), in_own_units(stream, y), mask, stream.task),
+        outputs=None if task.is_regression else outputs,
+        loss=loss,
+        period=jnp.broadcast_to(period, ids.shape),
+        diverged=is_broken & (ids >= 0),
     )
-    return Scored(ids, predicted, actual, lookup(stream.store.known, ids), stream.task)

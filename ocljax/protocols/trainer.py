@@ -3,18 +3,23 @@
 import dataclasses
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 
+from ocljax.core.debugging import eval_shape
 from ocljax.core.draws import Draw, batches_in
 from ocljax.core.errors import InputError
 from ocljax.core.learner import Learner, TrainState
+from ocljax.core.loops import fori_loop
+from ocljax.core.losses import ClassWeights, loss_for, weights_by_number
 from ocljax.core.method import Batches, Diagnostics, Drawn, GivesOutputs, Method
 from ocljax.core.model import Model, Weights
 from ocljax.core.pools import Pool, Pools, ids_at, locate, pool_for, size_of, with_inputs
+from ocljax.core.randomness import fold, key_of, step_key
 from ocljax.core.rows import PADDING, Array, Batch, PyTree, Scalar, ceil_div, lookup
 from ocljax.core.store import Store
 from ocljax.core.stream import Stream
@@ -24,12 +29,16 @@ from ocljax.core.trees import all_finite, narrowed
 Schedule: TypeAlias = Callable[[jax.Array], Scalar]
 
 HEALTHY = -1
+_NO_SEED, _INIT_LANE = np.uint32(0), 3
 
 
 class TrainerState(NamedTuple):
     """A model in training under a method.
 
     Attributes:
+        train: The weights that are trained, and the optimiser's state.
+        extra: The method's own state.
+        updates: How many have been made.
         diverged_at: How many updates had been made when a loss or a weight stopped being
             finite, or -1.
         totals: The sums of the method's diagnostics over all updates.
@@ -55,7 +64,8 @@ class Trainer:
     Attributes:
         diagnostics: Their names, for a method and a model that are known to keep their contracts.
             Otherwise `init` traces an update to check them.
-        class_weight: `balanced`, or a weight for each class.
+        loss: A function, or the name of one with any settings.
+        class_weight: `balanced`, or weights by the classes' names or numbers.
         keeps_outputs: Whether a prediction is the model's outputs, from which probabilities follow.
     """
 
@@ -65,17 +75,23 @@ class Trainer:
     batch_size: int
     schedule: Schedule | None
     diagnostics: tuple[str, ...] = ()
-    loss: Loss | None = None
-    class_weight: str | tuple[float, ...] | None = None
+    loss: Loss | str | Mapping[str, Any] | None = None
+    class_weight: ClassWeights = None
     keeps_outputs: bool = False
 
     @property
     def rows_an_update(self) -> int:
         return self.batch_size * sum(map(batches_in, self.method.draws.values()))
 
+    def task(self, task: Task) -> Task:
+        """`task` with this trainer's loss."""
+        return Task(task.classes, loss_for(task, self.loss))
+
     def learner(self, stream: Stream) -> Learner:
-        given = jnp.array(self.class_weight) if isinstance(self.class_weight, tuple) else None
-        task = Task(stream.task.classes, self.loss, given)
+        task, numbers = self.task(stream.task), [str(n) for n in range(stream.task.classes or 0)]
+        given = weights_by_number(self.class_weight, stream.labels or numbers or None)
+        if isinstance(given, tuple):
+            task = dataclasses.replace(task, class_weights=jnp.array(given))
 
         def fold_initial(add: Callable[[PyTree, Batch], PyTree], carry: PyTree) -> PyTree:
             pool = (stream.train.span(0), stream.regression.span(0))
@@ -87,19 +103,19 @@ class Trainer:
             fold_initial=fold_initial,
         )
 
-    def predictor(self, stream: Stream) -> Model:
+    def predictor(self, task: Task) -> Model:
         """The model that predicts with the weights of `serve`."""
-        return self.method.predictor(self.model, Task(stream.task.classes, self.loss))
+        return self.method.predictor(self.model, self.task(task))
 
-    def init(self, stream: Stream, weights: Weights) -> TrainerState:
+    def init(self, stream: Stream, weights: Weights, seed: Array = _NO_SEED) -> TrainerState:
         learner = self.learner(stream)
-        train = learner.start(weights)
-        extra = self.method.init(learner, train)
+        train, key = learner.start(weights), key_of(step_key(fold(seed, _INIT_LANE), 0))
+        extra = self.method.init(dataclasses.replace(learner, key=key), train)
         # A Python number would be typed weakly, and retrace once an update had made it an array.
         train, extra = jax.tree.map(_strongly_typed, (train, extra))
         names = self.diagnostics
         if not names:
-            _check_outputs(learner, weights, jax.eval_shape(learner.example))
+            _check_outputs(learner, weights)
             batches = self.blank_batches(stream, train, extra, self.method.draws)
 
             def update() -> PyTree:
@@ -107,7 +123,7 @@ class Trainer:
                 is_whole = isinstance(updated, tuple) and len(updated) == 3
                 return (*narrowed(updated[:2], (train, extra)), updated[2]) if is_whole else updated
 
-            names = _diagnostics_of(jax.eval_shape(update), (train, extra))
+            names = _diagnostics_of(eval_shape(update), (train, extra))
         totals = {name: jnp.float32(0) for name in names}
         counts = (
             jnp.zeros(stream.task.outputs, jnp.int32) if self.class_weight == "balanced" else None
@@ -136,7 +152,7 @@ class Trainer:
         if not (payload := self.method.payload):
             return None
         learner = self.learner(stream)
-        shapes = jax.eval_shape(lambda: payload(learner, train, extra, learner.example()))
+        shapes = eval_shape(lambda: payload(learner, train, extra, learner.example()))
         if {leaf.shape[:1] for leaf in jax.tree.leaves(shapes)} != {(self.batch_size,)}:
             raise InputError(
                 f"A method's payload must be arrays with one entry for each of the batch's "
@@ -165,7 +181,8 @@ class Trainer:
             located = self.locate(store, pool, jnp.where(known, positions, PADDING))
             return narrowed(add(carry, with_inputs(store, located)), carry)
 
-        return jax.lax.fori_loop(0, ceil_div(size_of(pool), self.batch_size), add_batch, carry)
+        most = ceil_div(sum(len(span.ids) for span in pool), self.batch_size)
+        return fori_loop(ceil_div(size_of(pool), self.batch_size), add_batch, carry, most)
 
     def update(
         self, learner: Learner, learning: TrainerState, batches: Batches, key: jax.Array, at: Scalar
@@ -212,8 +229,9 @@ def _strongly_typed(leaf: Scalar) -> jax.Array:
     return array.astype(array.dtype) if array.weak_type else array
 
 
-def _check_outputs(learner: Learner, weights: Weights, batch: Batch) -> None:
-    shape = jax.eval_shape(lambda batch: learner.outputs(weights, batch), batch).shape
+def _check_outputs(learner: Learner, weights: Weights) -> None:
+    batch = eval_shape(learner.example)
+    shape = eval_shape(lambda batch: learner.outputs(weights, batch), batch).shape
     if shape != (len(batch.mask), learner.task.outputs):
         raise InputError(
             f"The model gave outputs of shape {shape} for {len(batch.mask)} rows, but the task "

@@ -286,7 +286,7 @@ def _diverged(comparison: Comparison) -> str:
         return "The run diverged, so it has no scores. The notes say what to change."
     return (
         f"{count:,} of {total:,} runs diverged. A setting with a diverged seed has no scores and "
-        "is not ranked. Lower the learning rate, or set optimizer.clip."
+        "is not ranked. Each one's notes say what to change."
     )
 
 

@@ -238,25 +238,42 @@ class RunData:
         """`padded`, with its inputs, on the layout's devices."""
         key = (layout.devices, layout.spread, self.is_streamed(compute))
         if key not in self._inputs:
-            rows: Any = self.dataset.x
-            if self.frozen:
-                rows = cached_features(self.frozen, self.dataset, on_rows)
+            rows = self._rows(on_rows)
             # A device holds the inputs once, however many layouts it takes part in.
             for other in [k for k in self._inputs if not set(k[0]).isdisjoint(layout.devices)]:
                 del self._inputs[other]
             if key[-1]:
                 self._inputs[key] = Streamed(rows)
             else:
-                rows = rows if isinstance(rows, np.ndarray) else rows[np.arange(rows.shape[0])]
-                rows = _extended(rows, self.padded.store.x.shape[0])
+                rows = _extended(_in_memory(rows), self.padded.store.x.shape[0])
                 self._inputs[key] = layout.put(rows, per_run=False)
         store = dataclasses.replace(self.padded.store, x=None, batch_sharding=layout.batch_sharding)
         stream = layout.put(dataclasses.replace(self.padded, store=store), per_run=False)
         store = dataclasses.replace(stream.store, x=self._inputs[key])
         return dataclasses.replace(stream, store=store)
 
+    def whole(self) -> Stream:
+        """`host` with its inputs, on the default device."""
+        host = self.host
+        store = dataclasses.replace(host.store, x=_in_memory(self._rows(lambda *_: None)))
+        scaling = {
+            name: np.float32(getattr(host, name)[0]) for name in ("target_mean", "target_scale")
+        }
+        return jax.device_put(
+            dataclasses.replace(host, store=store, labels=self.dataset.classes, **scaling)
+        )
+
+    def _rows(self, on_rows: Callable[[int, int], None]) -> Any:
+        return (
+            cached_features(self.frozen, self.dataset, on_rows) if self.frozen else self.dataset.x
+        )
+
     def release(self) -> None:
         self._inputs.clear()
+
+
+def _in_memory(rows: Any) -> np.ndarray:
+    return rows if isinstance(rows, np.ndarray) else rows[np.arange(rows.shape[0])]
 
 
 def _extended(array: np.ndarray, length: int, fill: Any = 0) -> np.ndarray:

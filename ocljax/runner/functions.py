@@ -21,10 +21,12 @@ from ocljax.config.choices import Choice
 from ocljax.config.methods import build_method
 from ocljax.config.models import architecture_of, frozen_shapes
 from ocljax.config.traced import TracedConfig
+from ocljax.core.debugging import eval_shape, is_eager, tracing
 from ocljax.core.errors import InputError
 from ocljax.core.learner import schedule_free_states
 from ocljax.core.method import Method
 from ocljax.core.model import Weights
+from ocljax.core.randomness import seed_of
 from ocljax.core.rows import PADDING, PyTree, device_dtype
 from ocljax.core.stream import FixedLength, Stream
 from ocljax.core.trees import by_name
@@ -111,7 +113,7 @@ class ModelFunctions(Functions):
     @functools.cached_property
     def weights(self) -> Weights:
         """Their shapes."""
-        return jax.eval_shape(self._init, self.config, 0, self.stream)
+        return eval_shape(self._init, self.config, 0, self.stream)
 
     def _init(self, model: Choice, seed: jax.Array, stream: Stream) -> Weights:
         return model_on(model, stream).init(jax.random.key(seed), stream.example())
@@ -135,8 +137,8 @@ class ModelFunctions(Functions):
     @functools.cached_property
     def content(self) -> str:
         """What a user's model computes, and the weights that it starts from."""
-        if self.text:
-            return ""
+        if self.text or is_eager():
+            return "".join(self.config.user_code())
         shapes, ids = jax.eval_shape(_named, self.weights), np.zeros((1, 2), np.int32)
         return program_fingerprint(
             self.jaxpr("init", self.config, {"seed": 0}, self.stream),
@@ -170,7 +172,8 @@ class ModelFunctions(Functions):
             )[1]
 
         def trace() -> int:
-            kept = jax.eval_shape(residuals, self.config, self.weights, self.stream)
+            with tracing():
+                kept = jax.eval_shape(residuals, self.config, self.weights, self.stream)
             return max(tree_bytes(kept) - tree_bytes(self.weights) - self.frozen_bytes, 0)
 
         return self.fact(f"activations {rows}", trace)
@@ -198,7 +201,7 @@ class RunFunctions(Functions):
         return _named(self.once("_start")(config, _structured(self.model.weights, weights), stream))
 
     def _start(self, config: TracedConfig, weights: Weights, stream: Stream) -> PyTree:
-        return protocol_on(config, stream).start(stream, weights)
+        return protocol_on(config, stream).start(stream, weights, seed_of(config.seed))
 
     def advance(
         self, own: tuple[TracedConfig, PyTree], state: Arrays, stream: Stream, shared: PyTree
@@ -239,7 +242,7 @@ class RunFunctions(Functions):
     ) -> Arrays:
         """For a method with a `predict` of its own. The others share their model's programs."""
         trainer, weights = protocol_on(config, stream).trainer, _structured(self.served, served)
-        model = trainer.predictor(stream)
+        model = trainer.predictor(stream.task)
         found = predict_batches(model, weights, stream, ids, count, trainer.keeps_outputs)
         return {"predicted": jax.lax.collapse(found, 0, 2)}
 
@@ -250,7 +253,7 @@ class RunFunctions(Functions):
         """The shapes of what `serve` gives."""
         if not self.method.predict:
             return self.model.weights
-        return jax.eval_shape(protocol_on(self.config, self.stream).serve, self._state)
+        return eval_shape(protocol_on(self.config, self.stream).serve, self._state)
 
     @property
     def is_schedule_free(self) -> bool:
@@ -259,6 +262,8 @@ class RunFunctions(Functions):
 
     @functools.cached_property
     def _state(self) -> PyTree:
+        if is_eager():
+            return eval_shape(self._start, self.config, self.model.weights, self.stream)
         with self._explaining():
             return self.traced("_start", self.config, self.model.weights, self.stream).out_info
 
@@ -290,8 +295,8 @@ class RunFunctions(Functions):
 
     def content(self, data: RunData) -> str:
         """What a user's code computes in these programs. Its name and its file do not count."""
-        if self.text:
-            return ""
+        if self.text or is_eager():
+            return "".join(code for choice in self.config.choices for code in choice.user_code())
         if "content" not in self._facts:
             chunk = self.blank_chunk(data), None
             self._facts["content"] = program_fingerprint(

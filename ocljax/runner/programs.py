@@ -9,11 +9,14 @@ import logging
 import threading
 import time
 from collections.abc import Callable, Iterator
+from operator import itemgetter
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
+from ocljax.core.debugging import is_debugging
 from ocljax.core.errors import InputError
 from ocljax.core.rows import PADDING, PyTree, ceil_div
 from ocljax.core.store import Store
@@ -176,6 +179,8 @@ class Programs:
     ) -> Any:
         """`functions.name(fixed, state, stream, *more)`, mapped over the first two."""
         stream = on or self._stream
+        if is_debugging():
+            return _run_by_run(functions.once(name), fixed, state, stream, *more)
         (leaves, own), (shared, common) = map(jax.tree.flatten, (fixed, (stream, *more)))
         arguments = leaves, state, shared
         form = (name, len(next(iter(state.values()))), *(x.dtype for x in leaves))
@@ -252,6 +257,14 @@ class Programs:
         if needed > self.memory:
             raise too_big(needed, self.memory)
         return program
+
+
+def _run_by_run(function: Callable, fixed: PyTree, state: Arrays, *shared: PyTree) -> PyTree:
+    """Without mapping or compiling ahead, so that JAX's debugging flags can do their work."""
+    own, shared = jax.tree.map(jnp.asarray, ((fixed, state), shared))
+    runs = range(len(next(iter(state.values()))))
+    each = [function(*jax.tree.map(itemgetter(run), own), *shared) for run in runs]
+    return jax.tree.map(lambda *outputs: jnp.stack(outputs), *each)
 
 
 def _ids_in(chunks: list[PyTree]) -> np.ndarray:

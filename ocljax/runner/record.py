@@ -13,12 +13,15 @@ import ocljax
 from ocljax.config.choices import plain
 from ocljax.config.methods import published_complexity
 from ocljax.config.models import commit_of
+from ocljax.core.debugging import is_eager
 from ocljax.results.result import Result
 from ocljax.runner.loop import TrainedRun
 from ocljax.runner.spec import RunSpec
 
 if TYPE_CHECKING:
     import pandas as pd
+
+_FIRST_UPDATES = 3
 
 
 def make_result(trained: TrainedRun, job_seconds: tuple[float, float] | None = None) -> Result:
@@ -33,9 +36,7 @@ def make_result(trained: TrainedRun, job_seconds: tuple[float, float] | None = N
     if diverged_at is not None:
         status = "diverged"
         metrics, curves = dict.fromkeys(metrics), {name: [] for name in curves}
-        mend = f"Lower {'initial.' * (diverged_at == 0)}optimizer.lr, or set optimizer.clip."
-        if dataset.wild_values:
-            mend = f"The likely cause is in the data. {dataset.wild_values[0]}"
+        mend = _likely_cause(spec, diverged_at)
         gaps = [f"The run diverged after {diverged_at} updates, so it has no scores. {mend}"]
     elif not recorder.has_reached(whole, 1):
         done, length = recorder.progress(whole)
@@ -65,7 +66,9 @@ def make_result(trained: TrainedRun, job_seconds: tuple[float, float] | None = N
             "rows": len(dataset.y),
             **summary.counts,
             "updates": updates,
-            "flops": spec.functions.training_flops(updates) if shared_by > 1 else None,
+            "flops": spec.functions.training_flops(updates)
+            if shared_by > 1 and not is_eager()
+            else None,
         },
         seconds={
             "compile": compiling,
@@ -93,6 +96,18 @@ def make_result(trained: TrainedRun, job_seconds: tuple[float, float] | None = N
         for kind in result.saved_kinds
     }
     return dataclasses.replace(result, _saved=saved) if saved else result
+
+
+def _likely_cause(spec: RunSpec, diverged_at: int) -> str:
+    """A run whose initial model diverged has done so after 0 updates."""
+    if wild := spec.data.dataset.wild_values:
+        return f"The likely cause is in the data. {wild[0]}"
+    if spec.traced.has_user_code and diverged_at <= _FIRST_UPDATES:
+        return (
+            "A NaN that is there from the first steps usually comes from the arithmetic, such as "
+            "0/0 or the gradient of a norm at 0. Run with JAX_DEBUG_NANS=1 to find the line."
+        )
+    return f"Lower {'initial.' * (diverged_at == 0)}optimizer.lr, or set optimizer.clip."
 
 
 def _slices(trained: TrainedRun) -> dict[str, dict[str, float | None]]:

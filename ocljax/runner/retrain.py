@@ -12,12 +12,12 @@ import jax
 import numpy as np
 
 from ocljax.config.choices import Choice
-from ocljax.config.losses import weights_by_number
 from ocljax.config.methods import METHODS
 from ocljax.config.models import weights_identity
 from ocljax.config.python_content import python_content
 from ocljax.config.schema import Config
 from ocljax.core.errors import InputError
+from ocljax.core.losses import weights_by_number
 from ocljax.core.randomness import seed_of
 from ocljax.protocols.metrics import Scored
 from ocljax.protocols.pds.recorder import PDSRecorder

@@ -4,11 +4,14 @@ import contextlib
 import dataclasses
 import functools
 import json
+import logging
 import pkgutil
 from collections.abc import Mapping
 from dataclasses import dataclass
 from fractions import Fraction
 from typing import Any, ClassVar
+
+import jax
 
 from ocljax.config.choices import Choice, plain
 from ocljax.config.loading import ConfigSource, read_config
@@ -20,6 +23,7 @@ from ocljax.config.protocols import PROTOCOLS
 from ocljax.config.recipes import TRY_TABULAR
 from ocljax.config.schema import SWEEP_KEYS, Config, validate
 from ocljax.config.traced import TracedConfig, initial_config, traced_config
+from ocljax.core.debugging import is_eager
 from ocljax.core.errors import InputError
 from ocljax.data import limits
 from ocljax.protocols.protocol import Protocol
@@ -30,6 +34,8 @@ from ocljax.runner.revealing import Views
 from ocljax.storage.arrays import under
 from ocljax.storage.cache import fingerprint_of
 from ocljax.storage.program_cache import numeric_settings
+
+_log = logging.getLogger("ocljax")
 
 
 @dataclass(frozen=True, eq=False)
@@ -97,7 +103,16 @@ class RunSpec:
             "python": self.python_content,
             "revision": self._revision,
             "jax": numeric_settings(),
-        }
+        } | ({"slowness": str(self.slowness)} if self._pays_for_observing else {})
+
+    @property
+    def _pays_for_observing(self) -> bool:
+        """Version 0.1 left `observe` out of a measured complexity, so these runs have new ids."""
+        asked = self.config.protocol.get("complexity")
+        is_measured = asked == "measured" or (
+            asked == "published" and not published_complexity(self.config.method)
+        )
+        return is_measured and bool(self.functions.method.observe)
 
     @property
     def _revision(self) -> str | None:
@@ -259,7 +274,17 @@ class Resolver:
         published = published_complexity(config.method) if asked == "published" else None
         if published:
             return published
-        return self._cache.get(traced_config(config, data.dataset.classes), data).cost.complexity
+        try:
+            return self._cache.get(
+                traced_config(config, data.dataset.classes), data
+            ).cost.complexity
+        except jax.errors.JAXTypeError:
+            if not is_eager():
+                raise
+        _log.warning(
+            "%s cannot be traced for its complexity, so that is taken as 1.", config.method.name
+        )
+        return Fraction(1)
 
 
 def make_spec(config: Config, data: RunData | None = None) -> RunSpec:

@@ -18,9 +18,10 @@ from pydantic import Field
 from ocljax.config.grid import expand
 from ocljax.config.loading import ConfigSource, read_config
 from ocljax.config.overrides import override
-from ocljax.config.schema import SWEEP_KEYS, validate
+from ocljax.config.schema import SWEEP_KEYS
 from ocljax.core.errors import InputError
 from ocljax.core.settings import Setting
+from ocljax.core.stream import Stream
 from ocljax.data.read.once import reading_once
 from ocljax.results import result as results
 from ocljax.results.leaderboard import comparable, leaderboard
@@ -36,7 +37,7 @@ from ocljax.runner.progress import Callback, stop_on_signal
 from ocljax.runner.record import make_result
 from ocljax.runner.runner import Runner
 from ocljax.runner.search import Bracket, Halving, brackets, halve, read_search
-from ocljax.runner.spec import Resolver, RunSpec
+from ocljax.runner.spec import Resolver, RunSpec, run_spec
 from ocljax.storage.cache import fingerprint_of
 from ocljax.storage.files import AnyPath, children, read_versioned, write_json, write_whole
 from ocljax.storage.folder import Folder, RunIds, open_folder
@@ -68,8 +69,7 @@ def run(
         InputError: The config or the data is wrong.
     """
     started = time.perf_counter()
-    raw = override(read_config(config), overrides or {}, unread=(*SWEEP_KEYS, "live"))
-    with _job([Resolver().spec(validate(raw))], "run", out, callback, started) as job:
+    with _job([run_spec(config, overrides)], "run", out, callback, started) as job:
         return job.run()[0]
 
 
@@ -107,6 +107,19 @@ def sweep(
         if job.folder:
             _write(job.folder.path, result)
     return result
+
+
+def load_stream(config: ConfigSource, overrides: Mapping[str, Any] | None = None) -> Stream:
+    """The stream that `run` would train on, whole on the device.
+
+    >>> load_stream("bike-pds").task.classes
+    4
+
+    Args:
+        config: A dict, the path of a YAML file, or the name of a bundled config.
+        overrides: Values by dotted key, such as `{"data.holdout": 0}`.
+    """
+    return run_spec(config, overrides).data.whole()
 
 
 def sweep_specs(

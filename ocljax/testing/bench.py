@@ -10,8 +10,9 @@ import numpy as np
 
 from ocljax.config.choices import Choice, Entry, choose
 from ocljax.config.protocols import PROTOCOLS
+from ocljax.core.errors import InputError
 from ocljax.core.method import Method
-from ocljax.core.model import Weights
+from ocljax.core.model import Model, Weights
 from ocljax.core.randomness import seed_of
 from ocljax.core.rows import PyTree
 from ocljax.core.stream import Stream
@@ -19,7 +20,7 @@ from ocljax.protocols.metrics import Scored
 from ocljax.protocols.pds.protocol import NO_LIMIT, pds
 from ocljax.protocols.realtime.protocol import realtime
 from ocljax.runner import unoptimised
-from ocljax.testing.probe import BATCH_SIZE, probe_model, probe_optimizer, probe_stream
+from ocljax.testing.probe import BATCH_SIZE, probe_model, probe_optimizer, probe_stream, sample_of
 from ocljax.testing.spy import Event, spied
 
 WINDOW, COMPLEXITY, LABEL_DELAY, MEMORY = 2, "3/2", 1, 10
@@ -46,11 +47,23 @@ class Trace:
         return [event for event in self.events if event.kind == "update"]
 
 
+def _usual_model(outputs: int, is_probe: bool) -> Model:
+    if is_probe:
+        return probe_model(outputs)
+    from ocljax.models.table.mlp import mlp  # It imports Flax.
+
+    return mlp(outputs, (8,))
+
+
 class Bench:
     """Runs `factory(**settings)` on a stream of 91 rows, in batches of 4.
 
     Under `pds` there are three periods after the first. Under `realtime` the complexity is 3/2,
     labels are one batch late, and the memory holds ten rows.
+
+    Args:
+        model: In place of a tiny network with batch norm.
+        stream: Its rows take the place of made-up ones, and its task that of `task`.
 
     Attributes:
         leaks: What updates keep of their virtual steps: `optimiser`, `statistics`, or nothing.
@@ -65,14 +78,24 @@ class Bench:
         protocol: Literal["pds", "realtime"] = "pds",
         task: Literal["classification", "regression"] = "classification",
         /,
+        *,
+        model: Model | None = None,
+        stream: Stream | None = None,
         **settings: Any,
     ) -> None:
-        self.protocol, self.task, self.settings = protocol, task, settings
+        if stream is not None:
+            task = "regression" if stream.task.is_regression else "classification"
+        elif model:
+            raise InputError("To check a method on your model, give a stream that suits it too.")
+        self.protocol, self.task, self.settings, self._rows = protocol, task, settings, stream
         self.by_period: bool = PROTOCOLS[protocol].by_period
         self._entry, self._events = Entry(factory), list[Event]()
-        self.stream = probe_stream(task)
-        self.model = probe_model(self.stream.task.outputs)
-        self.weights = self.model.init(jax.random.key(0), None)
+        self.stream = self.repeated(1)
+        self.model = model or _usual_model(self.stream.task.outputs, is_probe=stream is None)
+        if stream is None:
+            self.weights = self.model.init(jax.random.key(0), None)
+        else:
+            self.weights = self.model.start(jax.random.key(0), self.stream.example())
         self.method: Method = self._choice({}).build()
         self.traces, self.update_traces, self.leaks = 0, 0, set[str]()
         self._init, self._advance = unoptimised(self._first_state), unoptimised(self._next_state)
@@ -106,7 +129,7 @@ class Bench:
         stream = jax.device_get(stream)
         prepared = protocol.prepare(seed_of(seed), stream)
         stream, length = jax.device_put(stream), protocol.length(stream)
-        state = self._init(choice, stream, *spying)._replace(**jax.device_put(prepared))
+        state = self._init(choice, stream, prepared, *spying)
         while (position := self._position(state)) < length:
             is_first_look = not self.by_period or int(state.cursor) == 0
             budget = 1 if stepwise else NO_LIMIT
@@ -123,13 +146,19 @@ class Bench:
             state=state,
         )
 
+    def repeated(self, times: int) -> Stream:
+        """The bench's stream, with that many times the periods after the first."""
+        return (
+            probe_stream(self.task, times) if self._rows is None else sample_of(self._rows, times)
+        )
+
     def update_traces_on(self, stream: Stream) -> int:
         """How often a program for this stream would trace the update. Nothing is compiled."""
         choice, before = self._choice({}), self.update_traces
         prepared = self.build(self.method).prepare(seed_of(0), stream)
 
         def whole_run(stream: Stream, prepared: PyTree, garbage: jax.Array) -> PyTree:
-            state = self._first_state(choice, stream, garbage, False)._replace(**prepared)
+            state = self._first_state(choice, stream, prepared, garbage, False)
             return self._next_state(choice, state, stream, (garbage, False), NO_LIMIT)
 
         jax.eval_shape(whole_run, stream, prepared, 0.0)
@@ -168,9 +197,10 @@ class Bench:
         )
 
     def _first_state(
-        self, choice: Choice, stream: Stream, garbage: jax.Array, is_logged: Any
+        self, choice: Choice, stream: Stream, prepared: PyTree, garbage: jax.Array, is_logged: Any
     ) -> PyTree:
-        return self._spied(choice, garbage, is_logged).start(stream, self.weights)
+        protocol = self._spied(choice, garbage, is_logged)
+        return protocol.start(stream, self.weights, prepared["seed"])._replace(**prepared)
 
     def _next_state(
         self, choice: Choice, state: PyTree, stream: Stream, spying: tuple[Any, Any], budget: int

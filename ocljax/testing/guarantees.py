@@ -13,10 +13,11 @@ import optax
 
 from ocljax.core.errors import InputError
 from ocljax.core.method import Method
+from ocljax.core.model import Model
 from ocljax.core.rows import PyTree
 from ocljax.core.stream import Parts, Stream
 from ocljax.testing.bench import COMPLEXITY, LABEL_DELAY, WINDOW, Bench, Trace
-from ocljax.testing.probe import BATCH_SIZE, FEATURES, probe_stream
+from ocljax.testing.probe import BATCH_SIZE
 
 
 def _same(a: PyTree, b: PyTree, tolerance: float = 0) -> bool:
@@ -42,8 +43,9 @@ def _with_rows(stream: Stream, **arrays: Any) -> Stream:
 
 
 def _altered(stream: Stream, labels: np.ndarray, inputs: np.ndarray) -> Stream:
-    x, y = stream.store.x.copy(), stream.store.y.copy()
-    x[inputs, :FEATURES] *= -2
+    y, sources = stream.store.y.copy(), np.arange(len(stream.store.y))
+    sources[inputs] = np.arange(len(inputs))
+    x = jax.tree.map(lambda x: x[sources], stream.store.x)
     y[labels] = (
         y[labels] + 3 if stream.task.is_regression else (y[labels] + 1) % stream.task.outputs
     )
@@ -96,9 +98,10 @@ def looking_changes_nothing(bench: Bench) -> None:
         "statistics" not in bench.leaks,
         "An update kept the statistics of a step whose weights it dropped.",
     )
-    kept = sum(e.after.weights.stats["passes"] - e.before.weights.stats["passes"] for e in updates)
-    passes = bench.trace.state.learning.train.weights.stats["passes"]
-    _require(passes == kept, "Something besides updates moved the statistics.")
+    left = [bench.weights.stats, *(event.after.weights.stats for event in updates)]
+    found = [*(event.before for event in updates), bench.trace.state.learning.train]
+    unmoved = _same(left, [state.weights.stats for state in found])
+    _require(unmoved, "Something besides updates moved the statistics.")
 
 
 def padding_is_invisible(bench: Bench) -> None:
@@ -155,7 +158,9 @@ def empty_is_fine(bench: Bench) -> None:
             bench, dataclasses.replace(stream, regression=no_regression_set)
         ),
         "a constant target": _quietly(bench, _with_rows(stream, y=0 * store.y)),
-        "constant inputs": _quietly(bench, _with_rows(stream, x=0 * store.x)),
+        "constant inputs": _quietly(
+            bench, _with_rows(stream, x=jax.tree.map(np.zeros_like, store.x))
+        ),
         "a class that appears late": bench.trace,
     }
     for case, trace in cases.items():
@@ -168,7 +173,7 @@ def compiles_once(bench: Bench) -> None:
     before = bench.traces
     _quietly(bench, seed=1, alpha=0.5)
     _require(before >= 1 and bench.traces == before, "A second run was traced again.")
-    short, long = bench.first_update_traces, bench.update_traces_on(probe_stream(bench.task, 5))
+    short, long = bench.first_update_traces, bench.update_traces_on(bench.repeated(5))
     _require(short == long, f"update was traced {short} times, but {long} on a longer stream.")
 
 
@@ -196,7 +201,14 @@ GUARANTEES: dict[str, Callable[[Bench], None]] = {
 }
 
 
-def check_method(factory: Callable[..., Method], /, **settings: Any) -> list[Bench]:
+def check_method(
+    factory: Callable[..., Method],
+    /,
+    *,
+    model: Model | None = None,
+    stream: Stream | None = None,
+    **settings: Any,
+) -> list[Bench]:
     """Hold `factory(**settings)` to every guarantee, under each protocol and task it accepts.
 
     >>> import ocljax
@@ -205,13 +217,16 @@ def check_method(factory: Callable[..., Method], /, **settings: Any) -> list[Ben
 
     Args:
         factory: Gives a `Method`.
+        model: Yours, in place of a tiny network. It needs a `stream`.
+        stream: Yours, from which 91 rows are taken in place of made-up ones.
         settings: Its arguments.
     """
     benches, refusals = [], []
-    setups: Any = itertools.product(("pds", "realtime"), ("classification", "regression"))
+    tasks = ("classification", "regression") if stream is None else (None,)
+    setups: Any = itertools.product(("pds", "realtime"), tasks)
     for protocol, task in setups:
         try:
-            benches.append(Bench(factory, protocol, task, **settings))
+            benches.append(Bench(factory, protocol, task, model=model, stream=stream, **settings))
         except InputError as refusal:
             refusals.append(refusal)
     if not benches:

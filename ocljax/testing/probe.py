@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
+from ocljax.core.errors import InputError
 from ocljax.core.model import Model, Weights, mark_features
 from ocljax.core.rows import PyTree
 from ocljax.core.stream import Stream
@@ -34,7 +35,7 @@ def probe_model(outputs: int) -> Model:
         weights: Weights, x: jax.Array, mask: jax.Array, key: jax.Array | None
     ) -> tuple[jax.Array, PyTree]:
         params, stats = weights
-        h = jnp.matmul(x[:, :FEATURES], params["w1"], precision="highest")
+        h = jnp.matmul(x, params["w1"], precision="highest")
         mean, var = stats["mean"], stats["var"]
         if key is not None:
             share = mask[:, None] / jnp.maximum(mask.sum(), 1)
@@ -57,21 +58,32 @@ def probe_optimizer() -> optax.GradientTransformation:
 
 
 def probe_stream(task: str, repeats: int = 1) -> Stream:
-    """A drifting stream on the host. The last input, which the model ignores, is the row's id."""
-    rng = np.random.default_rng(1)
-    sizes = [PERIOD_SIZES[0], *PERIOD_SIZES[1:] * repeats]
-    period = np.repeat(np.arange(len(sizes)), sizes)
+    """A drifting stream on the host."""
+    rng, period = np.random.default_rng(1), _periods(repeats)
     x = rng.normal(size=(len(period), FEATURES))
     signal = x[:, 0] * np.cos(period) + x[:, 1] * np.sin(period) + rng.normal(0, 0.3, len(x))
     is_regression = task == "regression"
     # The last class first appears in period 1.
     y = signal if is_regression else np.minimum(np.digitize(signal, [-0.4, 0.4]), period + 1)
-    ids = np.arange(len(x))
-    stream = make_stream(
-        np.column_stack([x, ids]),
-        y,
-        period,
-        classes=None if is_regression else CLASSES,
-        regression_set=ids % 3 == 0,
+    return _laid_out(x, y, period, None if is_regression else CLASSES)
+
+
+def sample_of(stream: Stream, repeats: int = 1) -> Stream:
+    """Labelled rows from all along a user's stream, in the probe's periods."""
+    store, period = jax.device_get(stream.store), _periods(repeats)
+    if not len(known := np.flatnonzero(store.known)):
+        raise InputError("A method is checked on labelled rows, and this stream has none.")
+    ids = known[np.linspace(0, len(known) - 1, len(period)).astype(int)]
+    return _laid_out(
+        jax.tree.map(lambda x: x[ids], store.x), store.y[ids], period, stream.task.classes
     )
-    return jax.device_get(stream)
+
+
+def _periods(repeats: int) -> np.ndarray:
+    sizes = [PERIOD_SIZES[0], *PERIOD_SIZES[1:] * repeats]
+    return np.repeat(np.arange(len(sizes)), sizes)
+
+
+def _laid_out(x: PyTree, y: np.ndarray, period: np.ndarray, classes: int | None) -> Stream:
+    protected = np.arange(len(y)) % 3 == 0
+    return jax.device_get(make_stream(x, y, period, classes=classes, regression_set=protected))

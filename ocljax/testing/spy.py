@@ -40,9 +40,9 @@ class Event:
     key: np.ndarray | None = None
 
     def ids(self, draw: str) -> list[int]:
-        """The row numbers in a draw of the probe stream, without padding."""
+        """The row numbers in a draw, without padding."""
         batch = self.batches[draw]
-        return batch.x[batch.mask, -1].astype(int).tolist()
+        return batch.ids[batch.mask].tolist()
 
 
 def _is(a: PyTree, b: PyTree) -> bool:
@@ -100,12 +100,15 @@ def spied(
             jax.lax.cond(is_logged, call, lambda: None)
 
     def soiled(batch: Batch) -> Batch:
+        """As the method gets it. The log has every row's id, whether or not it asked for them."""
+
         def soil(leaf: jax.Array) -> jax.Array:
             return jnp.where(batch.mask, leaf.T, garbage.astype(leaf.dtype)).T
 
         y = jnp.where(batch.mask, batch.y, (garbage != 0).astype(batch.y.dtype))
         x, payload = jax.tree.map(soil, (batch.x, batch.payload))
-        return dataclasses.replace(batch, x=x, y=y, payload=payload)
+        ids = batch.row_ids if method.has_row_ids else None
+        return dataclasses.replace(batch, x=x, y=y, payload=payload, row_ids=ids)
 
     def all_soiled(batches: Batches) -> Batches:
         return Drawn({name: soiled(batch) for name, batch in batches.items()})
@@ -155,7 +158,7 @@ def spied(
         )
         return placed
 
-    hooks: dict[str, Any] = {"init": init, "update": update}
+    hooks: dict[str, Any] = {"init": init, "update": update, "row_ids": True}
     if kind == "update":
         hooks["begin"] = begin
     if method.observe:

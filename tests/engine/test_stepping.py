@@ -13,9 +13,6 @@ import ocljax
 from ocljax.testing.probe import probe_stream
 
 STREAM = jax.device_put(probe_stream("classification"))
-STREAM = dataclasses.replace(
-    STREAM, store=dataclasses.replace(STREAM.store, x=STREAM.store.x[:, :2])
-)
 MODEL = ocljax.mlp(3, (5,), dropout=0.2, batch_norm=True)
 
 

@@ -4,7 +4,7 @@ import copy
 
 import numpy as np
 from scipy.optimize import nnls
-from scipy.special import log_softmax
+from scipy.special import log_softmax, softmax
 
 NAMES = ("w1", "b1", "w2", "b2")
 
@@ -14,7 +14,7 @@ def flatten(params):
 
 
 def rows_of(batch):
-    return batch.x[batch.mask, :2].astype(float), batch.y[batch.mask]
+    return batch.x[batch.mask].astype(float), batch.y[batch.mask]
 
 
 def joined(*parts):
@@ -364,6 +364,44 @@ class ShrinkPerturb(ERM):
         super().update(position, **draws)
 
 
+class Mixture(ERM):
+    """Of ER. `net` is the member with the most weight."""
+
+    def __init__(self, net, *arguments, **settings):
+        super().__init__(net, *arguments, **settings)
+        self.nets, self.losses = [copy.copy(net) for _ in self.rates], np.zeros(len(self.rates))
+        for member, rate in zip(self.nets, self.rates, strict=True):
+            member.rate *= rate
+
+    def weights(self):
+        return softmax(-self.sharpness * (self.losses / (self.losses.min() or 1) - 1))
+
+    def begin(self):
+        self.losses *= 0.7
+        for member in self.nets:
+            member.momentum = 0
+
+    def observe(self, scored):
+        (x, y), width = scored, self.net.width
+        outputs = np.array([member.outputs(x) for member in self.nets])
+        errors = (
+            abs(outputs[..., 0] - y) if width == 1 else (softmax(outputs, 2) - np.eye(3)[y]) ** 2
+        )
+        self.losses *= 0.99 if self.in_real_time else 1
+        self.losses += [error.sum() for error in errors]
+
+    def update(self, position, **draws):
+        for member in self.nets:
+            member.step(joined(*draws.values()))
+        self.net = self.nets[self.weights().argmax()]
+
+    def scores(self, x):
+        outputs = np.array([member.outputs(x) for member in self.nets])
+        if self.net.width == 1:
+            return np.tensordot(self.weights(), outputs, 1)
+        return np.log(np.tensordot(self.weights(), softmax(outputs, 2), 1))
+
+
 RULES = {
     **dict.fromkeys(("fbo", "nbo", "er-fifo", "er-fifo-rw", "er-history", "er"), ERM),
     "mir": MIR,
@@ -382,5 +420,6 @@ RULES = {
     "slda": SLDA,
     "iwms": IWMS,
     "ema": EMA,
+    "mixture": Mixture,
     "shrink-perturb": ShrinkPerturb,
 }

@@ -34,7 +34,7 @@ def stamping():
         update=update,
         begin=lambda learner, state, extra: extra + jnp.array([0, 1]),
         payload=lambda learner, state, extra, batch: {
-            "id": batch.x[:, -1],
+            "id": batch.ids,
             "when": jnp.full(len(batch.mask), extra[0]),
         },
         draws={"new": Epoch(), "replay": Sample("retention", 8), "pending": Sample("pending", 2)},

@@ -32,6 +32,7 @@ SMALL = {
     "base": ocljax.er(epochs=1),
     "decay": 0.8,
     "every": None,
+    "rates": (0.3, 1.0, 3.0),
 }
 OTHER = dict.fromkeys(SMALL, 3) | {
     "warmup": 0.6,
@@ -55,6 +56,8 @@ OTHER = dict.fromkeys(SMALL, 3) | {
     "every": 3,
     "recency": True,
     "cover": 4,
+    "rates": (2.0, 0.1, 1.0),
+    "sharpness": 1.0,
 }
 # The oracle is no update rule, and has tests of its own. One wrapped method has state.
 NAMES = [*(name for name in METHODS if name != "iid-offline"), "er-fifo-rw-pl", "lwf-pl"]
@@ -106,10 +109,11 @@ def uniforms_of(key):
 def assert_follows_numpy(name, bench, trace, settings):
     seen = np.flatnonzero(bench.stream.initial_classes)
     rule = RULES[name.removesuffix("-pl")](Net(bench.weights), seen, 13, **settings)
+    rule.in_real_time = not bench.by_period
     scores, stored, virtual = np.zeros(10), 0, None
     store, first = bench.stream.store, bench.stream.train.rows(0)
     initial = np.concatenate([first, bench.stream.regression.rows(0)])
-    rule.rows = store.x[initial, :2].astype(float), store.y[initial]
+    rule.rows = store.x[initial].astype(float), store.y[initial]
     for event in trace.events:
         draws = {draw: rows_of(batch) for draw, batch in event.batches.items()}
         if event.kind == "begin":
@@ -132,7 +136,7 @@ def assert_follows_numpy(name, bench, trace, settings):
             np.testing.assert_allclose(event.extra[0], scores, atol=1e-3)
         else:
             for batch in event.batches.values():
-                guessed = virtual.outputs(batch.x[batch.pseudo, :2]) if batch.pseudo.any() else None
+                guessed = virtual.outputs(batch.x[batch.pseudo]) if batch.pseudo.any() else None
                 if guessed is not None:
                     labels = guessed[:, 0] if virtual.width == 1 else guessed.argmax(1)
                     np.testing.assert_allclose(batch.y[batch.pseudo], labels, atol=1e-4)
@@ -145,12 +149,14 @@ def assert_follows_numpy(name, bench, trace, settings):
     stats = stats.get("model", stats)
     served = flatten(params), stats["mean"], stats["var"]
     np.testing.assert_allclose(np.concatenate(served), np.concatenate(rule.served()), atol=1e-4)
-    assert stats["passes"] == len(trace.updates) * (not bench.method.predict) or name == "ema"
+    assert stats["passes"] == len(trace.updates) * (name not in ("ncm", "slda")) or name == "ema"
     if bench.method.predict:
         method = method_entry(name).factory(**settings)
         apply = method.predictor(bench.model, bench.stream.task).apply
         outputs = jax.jit(apply)(trace.served, store.x, store.known, None)[0]
-        scores = (log_softmax(each, 1) for each in (outputs, rule.scores(store.x[:, :2])))
+        scores = outputs, rule.scores(store.x)
+        if not bench.stream.task.is_regression:
+            scores = (log_softmax(each, 1) for each in scores)
         np.testing.assert_allclose(*scores, atol=1e-4)
 
 
@@ -233,8 +239,8 @@ def test_each_draw_comes_from_its_pool(name, protocol):
             assert set(ids) <= {row for part in draw.parts for row in pools[part]}
             true = batch.mask & ~batch.pseudo & (draw.pool != "newest")
             assert draw.pool != "newest" or not batch.y.any()
-            assert (batch.y[true] == stream.store.y[batch.x[true, -1].astype(int)]).all()
-            assert set(batch.x[true, -1]) <= {*np.concatenate(revealed[:-1]), *pools["regression"]}
+            assert (batch.y[true] == stream.store.y[batch.ids[true]]).all()
+            assert set(batch.ids[true]) <= {*np.concatenate(revealed[:-1]), *pools["regression"]}
             if not getattr(draw, "replace", True):
                 assert len(set(ids)) == len(ids)
         trained = [*trained, *revealed[t]]

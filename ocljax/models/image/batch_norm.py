@@ -6,6 +6,7 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
+from ocljax.core.errors import InputError
 from ocljax.models.image.pooling import max_pool
 from ocljax.models.precision import widened
 
@@ -47,7 +48,7 @@ def norm_gradients(
 
     Two sums over the maps serve all three.
     """
-    z, dy = prepared.maps, widened(dy)
+    z, dy = prepared.maps, widened(_only_once(dy))
     by_scale, by_bias = _image_sums(dy * z), _image_sums(dy)
     if prepared.var is None:
         dx = dy * scale
@@ -55,6 +56,21 @@ def norm_gradients(
         centred = dy - _averaged(by_bias, z, mask) - z * _averaged(by_scale, z, mask)
         dx = centred * (scale * _factor(prepared.var, mask))
     return dx.astype(z.dtype), by_scale.sum(0), by_bias.sum(0)
+
+
+@jax.custom_jvp
+def _only_once(dy: jax.Array) -> jax.Array:
+    """These gradients take the statistics as constants, so their own gradient would be wrong."""
+    return dy
+
+
+@_only_once.defjvp
+def _refuse(primals: object, tangents: object) -> tuple[jax.Array, jax.Array]:
+    raise InputError(
+        "The ResNets and DenseNet have a hand-written gradient with no rule for its own gradient, "
+        "so jax.grad cannot go through their training. Train a head on their frozen features, or "
+        "use a Flax module of your own."
+    )
 
 
 def tracked(kept: Kept, batch: Prepared, mask: jax.Array) -> Kept:

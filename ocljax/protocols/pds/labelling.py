@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from ocljax.core.debugging import eval_shape
 from ocljax.core.learner import Learner
 from ocljax.core.method import Labeller
 from ocljax.core.model import Weights
@@ -49,10 +50,10 @@ class Labelling:
         known = ("loss",) if self.real.diagnostics else ()
         return dataclasses.replace(self.real, method=self.labeller.trainer, diagnostics=known)
 
-    def init(self, stream: Stream, weights: Weights) -> Guesses:
+    def init(self, stream: Stream, weights: Weights, seed: Array) -> Guesses:
         room = stream.extent.longest_period
         guesses = Guesses(
-            self.virtual.init(stream, weights),
+            self.virtual.init(stream, weights, seed),
             jnp.full(room, PADDING, jnp.int32),
             jnp.zeros(room, stream.store.y.dtype),
             jnp.int32(0),
@@ -60,11 +61,11 @@ class Labelling:
         # Trace the labelling once now, so that a refusal comes before anything is compiled.
         learner = self.real.learner(stream)
         batch = learner.example()
-        jax.eval_shape(lambda: self.labeller.label(learner, weights, batch, jax.random.key(0)))
+        eval_shape(lambda: self.labeller.label(learner, weights, batch, jax.random.key(0)))
         return guesses
 
-    def begin(self, learner: Learner, stream: Stream, weights: Weights) -> Guesses:
-        guesses = self.init(stream, weights)
+    def begin(self, learner: Learner, stream: Stream, weights: Weights, seed: Array) -> Guesses:
+        guesses = self.init(stream, weights, seed)
         if not (begin := self.labeller.trainer.begin):
             return guesses
         extra = begin(learner, guesses.virtual.train, guesses.virtual.extra)

@@ -73,7 +73,7 @@ class Oracle(Protocol):
         everything, feedback = (reveal_periods(stream, alpha, seed) for alpha in (1.0, self.alpha))
         return {"everything": everything, "feedback": feedback, "seed": seed}
 
-    def start(self, stream: Stream, weights: Weights) -> OracleState:
+    def start(self, stream: Stream, weights: Weights, seed: Array) -> OracleState:
         return OracleState(
             period=jnp.int32(1),
             fold=jnp.int32(0),
@@ -81,7 +81,7 @@ class Oracle(Protocol):
             learning=self.trainer.init(stream, weights),
             untrained=weights,
             predictions=blank_predictions(
-                stream, (stream.extent.longest_period,), self.trainer.keeps_outputs
+                stream, (stream.extent.longest_period,), self.trainer.keeps_outputs, weights
             ),
         )
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -9,25 +10,31 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
+from ocljax.core.debugging import eval_shape, replayed_on_nan
 from ocljax.core.errors import InputError
 from ocljax.core.learner import Clock, Learner
+from ocljax.core.loops import while_loop
+from ocljax.core.losses import read_class_weight
 from ocljax.core.memory import Eviction, MemoryRule
 from ocljax.core.method import Method
+from ocljax.core.metrics import METRICS, Metric
 from ocljax.core.model import Model, Weights
 from ocljax.core.pools import Pools, Span
 from ocljax.core.randomness import fold
-from ocljax.core.rows import Array, Index, Scalar, namespace
+from ocljax.core.rows import PADDING, Array, Index, Scalar, ceil_div, namespace
 from ocljax.core.settings import Share, Size, checked
 from ocljax.core.stream import Stream
 from ocljax.core.trees import narrowed
-from ocljax.protocols.epochs import EpochChunk, phase_length, plan_epochs, run_epochs
+from ocljax.protocols.epochs import EpochChunk, most_chunks, phase_length, plan_epochs, run_epochs
 from ocljax.protocols.feedback import Feedback, reveal
+from ocljax.protocols.loop import Steps, run_steps
 from ocljax.protocols.memory import Memory, rule_for
 from ocljax.protocols.metrics import Scored
+from ocljax.protocols.online import OnlineProtocol, by_suffix, grown
 from ocljax.protocols.pds.labelling import Guesses, Labelling, LabellingChunk
 from ocljax.protocols.pds.recorder import PDSRecorder
 from ocljax.protocols.pds.remembering import Remembering
-from ocljax.protocols.protocol import TRACED_ROOM, Position, Prepared, Protocol, report
+from ocljax.protocols.protocol import TRACED_ROOM, Position, Prepared, report
 from ocljax.protocols.recorder import Recorder, Report, Scoring
 from ocljax.protocols.scoring import SCORING_BATCHES, predict, scored
 from ocljax.protocols.trainer import HEALTHY, Schedule, Trainer, TrainerState
@@ -36,7 +43,14 @@ NO_LIMIT = 2**31 - 1
 
 
 class PDSState(NamedTuple):
-    """`period` is the next to be learned from, and `cursor` counts the steps taken in it."""
+    """Where a run stands.
+
+    Attributes:
+        period: The next to be learned from. `cursor` counts the steps taken in it.
+        guesses: A labeller's scratch model and its pseudo-labels.
+        feedback: Which labels are revealed.
+        digest: A hash of each training row, by which `resume` knows its stream.
+    """
 
     period: jax.Array
     cursor: jax.Array
@@ -45,6 +59,7 @@ class PDSState(NamedTuple):
     feedback: Any = None
     seed: Array = None
     memory: Memory | None = None
+    digest: Array = None
 
 
 class PeriodChunk(NamedTuple):
@@ -52,8 +67,8 @@ class PeriodChunk(NamedTuple):
 
     Attributes:
         begins: Whether the period starts with it, and `ends` whether it is then over.
-        fills_memory: Whether period 0 enters the memory now. `start` has no seed to do that with.
-        prepared: The `feedback` and the `seed`, if there is a memory to fill.
+        fills_memory: Whether period 0 enters the memory now. `start` does not know its labels.
+        feedback: If the period's rows go to a memory, or to the method's `observe`.
     """
 
     begins: Array
@@ -61,7 +76,8 @@ class PeriodChunk(NamedTuple):
     labelling: LabellingChunk | None
     epochs: EpochChunk
     ends: Array
-    prepared: Prepared | None
+    feedback: Feedback | None
+    seed: Array
     after: Position
 
 
@@ -80,7 +96,7 @@ class PeriodScores(NamedTuple):
 
 
 @dataclass(frozen=True)
-class PDS(Protocol):
+class PDS(OnlineProtocol):
     """The protocol's pure functions. Make one with `pds`."""
 
     alpha: Scalar
@@ -89,43 +105,37 @@ class PDS(Protocol):
     rule: Eviction | MemoryRule
 
     def length(self, stream: Stream) -> int:
-        """How many times to call `step`."""
         return stream.periods
 
     def prepare(self, seed: Array, stream: Stream) -> Prepared:
-        return {"feedback": reveal_periods(stream, self.alpha, seed), "seed": fold(seed, 1)}
+        return {"feedback": reveal_periods(stream, self.alpha, seed), "seed": seed}
 
-    def start(self, stream: Stream, weights: Weights) -> PDSState:
+    def start(self, stream: Stream, weights: Weights, seed: Array) -> PDSState:
         state = PDSState(
             period=jnp.int32(1),
             cursor=jnp.int32(0),
-            learning=self.trainer.init(stream, weights),
-            guesses=self._labelling.init(stream, weights) if self._labelling else None,
+            learning=self.trainer.init(stream, weights, seed),
+            guesses=self._labelling.init(stream, weights, seed) if self._labelling else None,
         )
         if not self._remembering:
             return state
         return state._replace(memory=self._remembering.init(stream, state.learning))
 
-    def step(self, state: PDSState, stream: Stream) -> tuple[PDSState, PeriodScores]:
-        """Score the next period, then learn from it."""
-        return self.advance(state, stream, NO_LIMIT), self.score(state, stream)
-
     def score(self, state: PDSState, stream: Stream) -> PeriodScores:
         """The first half of `step`. It changes nothing."""
-        period, extent = state.period, stream.extent
-        window = period - jnp.arange(min(self.window, stream.periods), 0, -1)
+        period, extent, trainer = state.period, stream.extent, self.trainer
+        window = period - jnp.arange(min(self.window, stream.periods), 0, -1, dtype=jnp.int32)
+        heldout = jax.vmap(lambda t: stream.heldout.span(t).at(jnp.arange(extent.longest_heldout)))
         ids = (
             stream.train.span(period).at(jnp.arange(extent.longest_period)),
-            jax.vmap(lambda t: stream.heldout.span(t).at(jnp.arange(extent.longest_heldout)))(
-                window
-            ),
+            heldout(window),
             stream.regression.span(1).at(jnp.arange(extent.regression_test)),
         )
-        batch_size = SCORING_BATCHES * self.trainer.batch_size
-        predictions = predict(
-            self.trainer.predictor(stream), self.serve(state), stream, ids, batch_size
-        )
-        return PeriodScores(*(scored(stream, *pair) for pair in zip(ids, predictions, strict=True)))
+        ids = jax.tree.map(lambda ids: jnp.where(period <= stream.periods, ids, PADDING), ids)
+        model, size = trainer.predictor(stream.task), SCORING_BATCHES * trainer.batch_size
+        outputs = predict(model, self.serve(state), stream, ids, size)
+        each = zip(ids, outputs, (period, window[:, None], jnp.int32(0)), strict=True)
+        return PeriodScores(*(scored(stream, trainer.task(stream.task), *part) for part in each))
 
     def advance(self, state: PDSState, stream: Stream, budget: Index) -> PDSState:
         """The second half of `step`, stopping after `budget` optimiser steps.
@@ -142,13 +152,13 @@ class PDS(Protocol):
             steps = jnp.minimum(limit - now.cursor, TRACED_ROOM)
             return self.run_chunk(now, stream, self.plan_traced(now, stream, steps, TRACED_ROOM))[0]
 
-        return jax.lax.while_loop(goes_on, next_chunk, state)
+        return while_loop(goes_on, next_chunk, state, self._most_chunks(stream))
 
     def plan(
         self, position: Position, prepared: Prepared, stream: Stream, budget: Index, room: int
     ) -> PeriodChunk:
         period, cursor, feedback = position["period"], position["cursor"], prepared["feedback"]
-        xp, store, seed = namespace(period), stream.store, fold(prepared["seed"], period)
+        xp, store, seed = namespace(period), stream.store, fold(fold(prepared["seed"], 1), period)
         pools, running = self.pools(period, feedback, stream), xp.asarray(budget > 0)
         fills_memory = running & (cursor == 0) & (position.get("memory/offered") == 0)
         if self._remembering and self.capacity is not None:
@@ -169,25 +179,26 @@ class PDS(Protocol):
         epochs = plan_epochs(self.trainer, store, pools, seed, (cursor - first, stop - first), room)
         ends = running & (cursor >= first) & epochs.is_last
         after = {"period": period + ends, "cursor": xp.where(ends, 0, stop).astype(np.int32)}
-        kept = {"feedback": feedback, "seed": prepared["seed"]} if self._remembering else None
+        kept = feedback if self._remembering or self.trainer.method.observe else None
         begins = running & (cursor == 0)
-        return PeriodChunk(begins, fills_memory, labelling, epochs, ends, kept, after)
+        return PeriodChunk(
+            begins, fills_memory, labelling, epochs, ends, kept, prepared["seed"], after
+        )
 
     def run_chunk(
         self, state: PDSState, stream: Stream, chunk: PeriodChunk
     ) -> tuple[PDSState, Report]:
         clock = Clock(state.learning.updates, state.period - 1, stream.length.periods)
         learner = dataclasses.replace(self.trainer.learner(stream), clock=clock)
-        learning, guesses = jax.lax.cond(
-            chunk.begins,
-            lambda: self._begin(learner, state.learning, stream),
-            lambda: (state.learning, state.guesses),
+        begin = partial(self._begin, learner, state, stream, chunk)
+        learning, guesses = replayed_on_nan(
+            lambda: jax.lax.cond(chunk.begins, begin, lambda: (state.learning, state.guesses))
         )
 
         def remember(memory: Memory, is_due: Array, period: Index, *more: Span) -> Memory:
             assert self._remembering
-            assert chunk.prepared
-            feedback, seed = chunk.prepared["feedback"], chunk.prepared["seed"]
+            assert chunk.feedback
+            feedback, seed = chunk.feedback, fold(chunk.seed, 1)
             rows = (feedback.revealed(period), *more)
             rows = tuple(dataclasses.replace(span, size=span.size * is_due) for span in rows)
             given = (self.pools(state.period, feedback, stream), fold(fold(seed, period), -3))
@@ -225,7 +236,8 @@ class PDS(Protocol):
 
     @property
     def plans_every_read(self) -> bool:
-        return not (self.trainer.method.payload or isinstance(self.rule, MemoryRule))
+        method = self.trainer.method
+        return not (method.payload or method.observe or isinstance(self.rule, MemoryRule))
 
     def pools(self, period: Index, feedback: Feedback, stream: Stream) -> Pools:
         return {
@@ -238,13 +250,90 @@ class PDS(Protocol):
             "pending": (Span(feedback.ids, 0, 0),),
         }
 
+    def _run(self, state: PDSState, stream: Stream, steps: int) -> tuple[PDSState, PeriodScores]:
+        def step(state: PDSState, _: Array) -> tuple[PDSState, PeriodScores]:
+            scores, state = self.score(state, stream), self.advance(state, stream, NO_LIMIT)
+            diverged = scores.online.diverged | (state.learning.diverged_at != HEALTHY)
+            online = dataclasses.replace(scores.online, diverged=diverged)
+            return state, scores._replace(online=online)
+
+        if steps == 1:
+            state, scores = step(state, None)
+            return state, jax.tree.map(lambda x: x[None], scores)
+        shapes = eval_shape(self.score, state, stream)
+        blank = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), shapes)
+        state, history = run_steps(step, state, Steps(jnp.arange(steps + 1), steps), blank=blank)
+        return state, jax.tree.map(lambda x: x[:steps], history)
+
+    def _metrics(self, history: PeriodScores, metric: Metric | str | None) -> dict[str, jax.Array]:
+        curves = {"online": by_suffix(history.online, metric)}
+        recent = history.recent
+        if recent.ids.shape[-1] and recent.ids.shape[-2] == self.window:
+            is_full = recent.period[..., 0, 0] >= 0
+            curves["recent"] = {
+                suffix: jnp.where(is_full, jnp.nanmean(scores, -1), jnp.nan)
+                for suffix, scores in by_suffix(recent, metric).items()
+            }
+        if history.regression.ids.shape[-1]:
+            curves["reg"] = by_suffix(history.regression, metric)
+        found, named = {}, METRICS[metric] if isinstance(metric, str) else metric
+        for name, each in curves.items():
+            for suffix, curve in each.items():
+                found[f"avg_{name}{suffix}"] = jnp.nanmean(curve, -1)
+                if name != "online":
+                    is_error = suffix or (named and not named.higher_is_better)
+                    found[f"worst_{name}{suffix}"] = (jnp.nanmax if is_error else jnp.nanmin)(
+                        curve, -1
+                    )
+        return found
+
+    def _fits(self, state: PDSState, stream: Stream) -> bool:
+        return len(state.feedback.revealed_offsets) == len(stream.train.offsets)
+
+    def _steps_done(self, state: PDSState) -> Array:
+        return state.period - 1
+
+    def _rows_seen(self, state: PDSState, longer: Stream) -> Array:
+        # By the larger count, so that a period which has grown or shrunk is noticed.
+        before = (
+            state.feedback.revealed(0, state.period).size
+            + state.feedback.hidden(0, state.period).size
+        )
+        return jnp.maximum(before, longer.train.span(0, state.period).size)
+
+    def _resumed(self, state: PDSState, fresh: PDSState, longer: Stream) -> PDSState:
+        guesses, memory = grown((state.guesses, state.memory), (fresh.guesses, fresh.memory))
+        kept = {"period": state.period, "cursor": state.cursor, "learning": state.learning}
+        return fresh._replace(**kept, guesses=guesses, memory=memory)
+
+    def _most_chunks(self, stream: Stream) -> int | str:
+        """In any period, however many of its labels are revealed."""
+        extent, rows = stream.extent, len(stream.train.ids)
+        recent = self.capacity or extent.initial + self.window * extent.longest_period
+        sizes = dict.fromkeys(("new", "unlabelled", "newest"), extent.longest_period)
+        sizes |= {"recent": min(recent, rows), "past": rows, "regression": extent.initial}
+        trainers = [self.trainer, *([self._labelling.virtual] if self._labelling else [])]
+        if isinstance(most := most_chunks(trainers, sizes | {"pending": 0}), str):
+            return most
+        labelled = ceil_div(extent.longest_period, self.trainer.batch_size * TRACED_ROOM)
+        # One more may only fill the memory, and one only end a period without labels.
+        return most + labelled * bool(self._labelling) + 2
+
     def _begin(
-        self, learner: Learner, learning: TrainerState, stream: Stream
+        self, learner: Learner, state: PDSState, stream: Stream, chunk: PeriodChunk
     ) -> tuple[TrainerState, Guesses | None]:
-        begin, train = self.trainer.method.begin, learner.start(learning.train.weights)
-        extra = begin(learner, train, learning.extra) if begin else learning.extra
-        extra = narrowed(extra, learning.extra)
-        guesses = self._labelling.begin(learner, stream, train.weights) if self._labelling else None
+        method, learning = self.trainer.method, state.learning
+        train, extra = learner.start(learning.train.weights), learning.extra
+        if method.observe and chunk.feedback:
+            pool, observe = (
+                (chunk.feedback.revealed(state.period),),
+                partial(method.observe, learner, train),
+            )
+            extra = self.trainer.fold_batches(stream.store, pool, observe, extra)
+        extra = narrowed(method.begin(learner, train, extra), extra) if method.begin else extra
+        guesses = self._labelling and self._labelling.begin(
+            learner, stream, train.weights, chunk.seed
+        )
         counts = jax.tree.map(jnp.zeros_like, learning.class_counts)
         return learning._replace(train=train, extra=extra, class_counts=counts), guesses
 
@@ -269,7 +358,7 @@ def refusal(method: Method, memory: int | None = None) -> str | None:
     """Why `method` makes no sense under OCL-PDS, if it does not."""
     if isinstance(method.memory, MemoryRule) and memory is None:
         return "it chooses what a memory keeps, and storage is unlimited without protocol.memory"
-    if method.observe:
+    if method.real_time_only:
         return "it follows the score of each stream batch, and pds scores whole periods"
     if method.steps not in (0, 1):
         return "it sets the steps for each stream batch, and pds trains by epochs"
@@ -289,6 +378,8 @@ def pds(
     window: Size = 3,
     memory: Size | None = None,
     eviction: Eviction | None = None,
+    loss: Any = None,
+    class_weight: Any = None,
 ) -> PDS:
     """Learn from periods of partly labelled data (Zhai et al., 2023).
 
@@ -309,10 +400,14 @@ def pds(
         memory: The most rows that are kept. They then take the place of the recent and the past
             periods' rows in every draw. By default storage is unlimited.
         eviction: What a full memory forgets, in place of the method's own choice.
+        loss: A function `(outputs, targets)` that gives each row's loss, or a name as in a config.
+        class_weight: `balanced`, or weights by class: by name for a stream from `load_stream`, and
+            by number for one from `make_stream`.
     """
     if reason := refusal(method, memory):
         raise InputError(f"This method cannot run under pds: {reason}. Use the realtime protocol.")
     if eviction and memory is None:
         raise InputError("protocol.eviction needs a bounded memory. Set protocol.memory too.")
-    trainer = Trainer(model, method, optimizer, batch_size, schedule)
+    objective = {"loss": loss, "class_weight": read_class_weight(class_weight)}
+    trainer = Trainer(model, method, optimizer, batch_size, schedule, **objective)
     return PDS(trainer, alpha, window, memory, rule_for(method, eviction))

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from ocljax.core.learner import Learner
+from ocljax.core.loops import fori_loop
 from ocljax.core.memory import Eviction, MemoryRule, Offer, evicted_slots
 from ocljax.core.method import Drawn
 from ocljax.core.pools import Pools, Span, pick_all, with_inputs
@@ -83,4 +84,5 @@ class Remembering:
             memory = trainer.fold_batches(store, pool, keep_payloads, memory)
         if self.capacity is None:
             return memory._replace(offered=memory.offered + offered.size)
-        return jax.lax.fori_loop(0, ceil_div(offered.size, trainer.batch_size), offer_batch, memory)
+        count, most = (ceil_div(n, trainer.batch_size) for n in (offered.size, len(offered.ids)))
+        return fori_loop(count, offer_batch, memory, most)

@@ -72,13 +72,13 @@ class JobStep:
                 extra = narrowed(observe(learner, learning.train, extra, batch), extra)
             return extra, predicted
 
-        shape = (self.trainer.batch_size,)
-        blank = blank_predictions(self.stream, shape, self.trainer.keeps_outputs)
+        shape, weights = (self.trainer.batch_size,), learning.train.weights
+        blank = blank_predictions(self.stream, shape, self.trainer.keeps_outputs, weights)
         extra, predicted = self._run(step, learning.extra, arrivals, blank)
         return learning._replace(extra=extra), predicted
 
     def _predict_batch(self, learning: TrainerState, ids: jax.Array) -> jax.Array:
-        model, weights = self.trainer.predictor(self.stream), self.trainer.serve(learning)
+        model, weights = self.trainer.predictor(self.stream.task), self.trainer.serve(learning)
         return predict_batch(model, weights, self.stream, ids, self.trainer.keeps_outputs)
 
     def _predict_by_training(
@@ -88,7 +88,8 @@ class JobStep:
 
         def train() -> tuple[TrainerState, jax.Array]:
             learning, outputs = update(before, jax.tree.map(lambda x: x[0], updates.each))
-            return learning, as_prediction(self.stream, outputs, self.trainer.keeps_outputs)
+            keeps, weights = self.trainer.keeps_outputs, before.train.weights
+            return learning, as_prediction(self.stream, outputs, keeps, weights)
 
         def only_predict() -> tuple[TrainerState, jax.Array]:
             return before, self._predict_batch(before, arrivals.each.rows.x[0])

@@ -1,0 +1,79 @@
+"""The losses that have names, and class weights. A loss takes each row's output and its target."""
+
+from collections.abc import Mapping, Sequence
+from typing import Annotated, Any, Literal, TypeAlias
+
+import optax
+from pydantic import Field
+
+from ocljax.core.errors import InputError, unknown
+from ocljax.core.settings import Positive, Setting, checked, settings_of
+from ocljax.core.task import Loss, Task
+
+ClassWeights: TypeAlias = str | tuple[tuple[str, float], ...] | None
+"""`balanced`, `none`, or pairs of a class's name and its weight."""
+
+
+def squared() -> Loss:
+    """(f − y)², the default for a regression."""
+    return lambda outputs, y: (outputs - y) ** 2
+
+
+def absolute() -> Loss:
+    """|f − y|."""
+    return lambda outputs, y: abs(outputs - y)
+
+
+def huber(delta: Positive = 1.0) -> Loss:
+    """Squared up to an error of δ standard deviations of the target, and absolute beyond."""
+    return lambda outputs, y: optax.huber_loss(outputs, y, delta=delta)
+
+
+def cross_entropy() -> None:
+    """The default for a classification."""
+
+
+LOSSES: dict[str, tuple[Any, str]] = {
+    **{loss.__name__: (loss, "regression") for loss in (squared, absolute, huber)},
+    "cross_entropy": (cross_entropy, "classification"),
+}
+"""Each one's factory, and the task that it is for."""
+
+_Weight = Annotated[float, Field(ge=0, allow_inf_nan=False)]
+_CLASS_WEIGHT = Setting(
+    "class_weight", Literal["balanced", "none"] | dict[str, _Weight] | None, None
+)
+
+
+def loss_for(task: Task, given: Loss | str | Mapping[str, Any] | None) -> Loss | None:
+    """From a function, a name, or a `name` with its settings."""
+    if given is None or callable(given):
+        return given
+    settings = dict(given) if isinstance(given, Mapping) else {"name": given}
+    if (name := str(settings.pop("name", None))) not in LOSSES:
+        raise unknown("loss", name, LOSSES)
+    factory, suited = LOSSES[name]
+    if (suited == "regression") != task.is_regression:
+        raise InputError(f"The loss {name} is for a {suited}, and this stream is not one.")
+    for wrong in settings.keys() - settings_of(factory).keys():
+        raise unknown(f"setting of {name}", wrong, settings_of(factory))
+    return checked(factory)(**settings)
+
+
+def read_class_weight(raw: Any) -> ClassWeights:
+    named = {str(name): weight for name, weight in raw.items()} if isinstance(raw, Mapping) else raw
+    valid = _CLASS_WEIGHT.validate(named, "class_weight")
+    return tuple(sorted(valid.items())) if isinstance(valid, dict) else valid
+
+
+def weights_by_number(class_weight: ClassWeights, classes: Sequence[str] | None) -> Any:
+    """`balanced` or None as they are, or else a weight for each class, by default 1."""
+    if class_weight == "none":
+        return None
+    if class_weight is not None and classes is None:
+        raise InputError("class_weight needs classes, and this is a regression. Remove it.")
+    if not isinstance(class_weight, tuple) or classes is None:
+        return class_weight
+    for name in (name for name, _ in class_weight if name not in classes):
+        raise unknown("class in class_weight", name, classes)
+    return tuple(dict(class_weight).get(name, 1.0) for name in classes)
