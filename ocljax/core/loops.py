@@ -56,12 +56,13 @@ def while_loop(
 
 def _differentiable(goes_on: Callable, step: Callable, carry: Carry, most: int | str) -> Carry:
     # A custom derivative sees only its arguments, so what the functions close over becomes one.
+    tree: Any
     leaves, tree = jax.tree.flatten(carry)
     test, (body, after) = (
         jax.make_jaxpr(goes_on)(carry),
         jax.make_jaxpr(step, return_shape=True)(carry),
     )
-    if jax.tree.structure(after) != tree:
+    if tree != jax.tree.structure(after):
         raise TypeError(f"A loop's state changed from {tree} to {jax.tree.structure(after)}.")
     # What no turn changes stays out of the carry, or a gradient would keep a copy for each turn.
     moves = [old is not new for old, new in zip(body.jaxpr.invars, body.jaxpr.outvars, strict=True)]
@@ -75,7 +76,9 @@ def _differentiable(goes_on: Callable, step: Callable, carry: Carry, most: int |
         sources = iter(still), iter(moving)
         return [next(sources[is_on]) for is_on in moves]
 
-    def functions(still: list[Array], of_test: list[Array], of_body: list[Array]) -> Any:
+    def functions(
+        still: list[Array], of_test: list[Array], of_body: list[Array]
+    ) -> tuple[Callable, Callable]:
         return (
             lambda moving: jax.core.eval_jaxpr(test_jaxpr, of_test, *joined(moving, still))[0],
             lambda moving: split(jax.core.eval_jaxpr(body_jaxpr, of_body, *joined(moving, still)))[
@@ -119,6 +122,6 @@ def _jvp(function: Callable[..., PyTree], primals: PyTree, tangents: PyTree) -> 
     moved = {i: t for i, t in enumerate(tangents) if not isinstance(t, SymbolicZero)}
 
     def of_moved(given: dict[int, Array]) -> PyTree:
-        return function(*tree.unflatten(given.get(i, value) for i, value in enumerate(values)))
+        return function(*jax.tree.unflatten(tree, [given.get(i, x) for i, x in enumerate(values)]))
 
     return jax.jvp(of_moved, ({i: values[i] for i in moved},), (moved,))

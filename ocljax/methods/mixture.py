@@ -75,7 +75,9 @@ def mixture(
         losses = kept * members.losses + jnp.where(batch.mask, errors, 0).sum(-1)
         are_sound, extras = members.are_sound & jnp.isfinite(losses), members.extras
         if own := base.observe:
-            extras = mapped(lambda *each: own(learner, *each, batch), members.states, extras)
+            extras = mapped(
+                lambda one, extra: own(learner, one, extra, batch), members.states, extras
+            )
         return Members(members.states, extras, jnp.where(are_sound, losses, 0), are_sound)
 
     def begin(learner: Learner, state: TrainState, members: Members) -> Members:

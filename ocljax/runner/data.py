@@ -256,7 +256,7 @@ class RunData:
         """`host` with its inputs, on the default device."""
         host = self.host
         store = dataclasses.replace(host.store, x=_in_memory(self._rows(lambda *_: None)))
-        scaling = {
+        scaling: Any = {
             name: np.float32(getattr(host, name)[0]) for name in ("target_mean", "target_scale")
         }
         return jax.device_put(

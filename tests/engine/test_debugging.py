@@ -13,7 +13,7 @@ import ocljax
 KEY, MODEL = jax.random.key(0), ocljax.mlp(2, (6,))
 
 
-@pytest.fixture(params=["pds", "realtime"])
+@pytest.fixture(params=[pytest.param("pds", marks=pytest.mark.slow), "realtime"])
 def config(request, tmp_path):
     config = config_for(write_table(tmp_path / "t.csv"), request.param)
     return config | {"batch_size": 40, "initial": {"epochs": 1, "batch_size": 40}}

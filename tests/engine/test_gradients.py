@@ -1,5 +1,7 @@
 """`jax.grad` through a whole stream, against float64 finite differences."""
 
+from functools import partial
+
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -9,6 +11,8 @@ import pytest
 
 import ocljax
 from ocljax.core.loops import fori_loop
+from ocljax.models.image.resnet import ResNet
+from ocljax.models.image.vision import image_factory
 from ocljax.testing.probe import probe_stream
 
 KEY = jax.random.key(0)
@@ -76,6 +80,7 @@ def test_a_gradient_through_a_stream(make, name, task):
         assert_matches_differences(online_loss, parts)
 
 
+@pytest.mark.slow
 def test_mapped_gradients_through_fit_and_adam_are_the_single_ones():
     stream, model = probe_stream("classification"), ocljax.mlp(3, (5,))
 
@@ -99,6 +104,18 @@ def test_a_gradient_keeps_about_the_square_root_of_the_turns():
         return compiled.memory_analysis().temp_size_in_bytes
 
     assert kept_bytes(4000) < 3 * np.sqrt(4000) * 4 * 1000
+
+
+def test_a_model_without_a_second_derivative_is_refused():
+    stream = ocljax.make_stream(np.zeros((8, 8, 8, 3)), np.zeros(8), np.arange(8) // 4, classes=2)
+    backbone = partial(ResNet, depths=(1,), width=2)
+    model = image_factory("tiny", "", backbone, "conv1.weight", None)(2)
+
+    def trained(rate):
+        return optax.tree.sum(ocljax.fit(KEY, stream, model, optax.sgd(rate)).params)
+
+    with pytest.raises(ocljax.InputError, match="no rule for its own gradient"):
+        jax.eval_shape(jax.grad(trained), 0.1)
 
 
 def test_traced_epochs_can_be_mapped_but_not_differentiated():

@@ -69,7 +69,7 @@ def assert_gives_the_result(config):
     assert {name: float(x) for name, x in found.items()} == pytest.approx(wanted, rel=1e-4)
 
 
-QUICK = {("der++", "pds"), ("gss", "realtime"), ("mixture", "pds"), ("slda", "realtime")}
+QUICK = {("der++", "pds"), ("slda", "realtime")}
 EVERY_METHOD = [
     pytest.param(name, protocol, marks=() if (name, protocol) in QUICK else pytest.mark.slow)
     for name in (*(name for name in METHODS if name != "iid-offline"), "er-fifo-pl")
@@ -120,6 +120,7 @@ def test_real_time_metrics_are_over_rows_and_run_is_a_scan_of_step():
         jax.jit(lambda history: protocol.metrics(history, "roc_auc"))(history)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("make", [ocljax.pds, ocljax.realtime])
 def test_a_run_in_parts_is_the_whole_and_steps_past_the_end_count_for_nothing(make):
     protocol = make(MODEL, ocljax.er(2), optax.sgd(0.3), batch_size=8)
@@ -163,7 +164,9 @@ RESUMED = {
 }
 
 
-@pytest.mark.parametrize("case", RESUMED)
+@pytest.mark.parametrize(
+    "case", [pytest.param(c, marks=() if c == "a cut job" else pytest.mark.slow) for c in RESUMED]
+)
 def test_a_resumed_run_ends_as_an_unbroken_one(case, tmp_path):
     (make, method, settings), longer = RESUMED[case], stream_of(400)
     protocol = make(MODEL, method, optax.sgd(0.1, 0.9), **settings)

@@ -47,6 +47,7 @@ def slow(*values):
         slow("kind", {"method": "fbo"}),
         slow("size", {"method": averaged}),
         ("kind", {"method": "slda"}),
+        ("size", {"method": {"name": "mixture", "base": "ER-FIFO-1", "rates": [1, 9]}}),
         ("kind", {"method": "DER++-1", "protocol.memory": 50}),
         slow("size", {"method": "DER++-1"}),
         slow("kind", {"method": "IWMS-1-2", **_DEEPER}),

@@ -154,6 +154,6 @@ def test_a_mistake_is_explained(factory, message):
 
 def test_a_hook_that_would_never_be_called_is_refused():
     with pytest.raises(InputError, match="follows the score of each stream batch"):
-        Bench(but(observe=lambda learner, state, extra, batch: extra), "pds")
+        Bench(ocljax.polrs, "pds")
     with pytest.raises(InputError, match="never call its trainer's payload"):
         ocljax.Labeller(ocljax.der_pp(), lambda *_: None)

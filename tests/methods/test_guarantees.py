@@ -180,7 +180,10 @@ def settings_to_vary():
 def test_every_setting_does_what_it_says(name, protocol, setting):
     bench = bench_for(name, protocol, "classification")
     other = bench.run(settings={setting: OTHER[setting]})
-    states = [(t.served, t.state.memory, t.predicted) for t in (bench.trace, other)]
+    states = [
+        (t.served, t.state.memory, t.state.learning.totals, t.predicted)
+        for t in (bench.trace, other)
+    ]
     assert not all(map(np.allclose, *map(jax.tree.leaves, states)))
     assert_follows_numpy(name, bench, other, small_settings(name) | {setting: OTHER[setting]})
 

@@ -98,7 +98,10 @@ def ended(make, method, rate, stream=STREAM, model=MODEL):
     return protocol.predict(state, stream.store.x), state, protocol.metrics(history)
 
 
-@pytest.mark.parametrize("make", [ocljax.pds, ocljax.realtime])
+BOTH = [pytest.param(ocljax.pds, marks=pytest.mark.slow), ocljax.realtime]
+
+
+@pytest.mark.parametrize("make", BOTH)
 def test_a_mixtures_member_is_its_base_at_that_rate(make):
     base = ocljax.ema(ocljax.der_pp(epochs=2), 0.5)
     members = ended(make, ocljax.mixture(base, (0.5, 2)), 0.05)[1].learning.extra
@@ -110,7 +113,7 @@ def test_a_mixtures_member_is_its_base_at_that_rate(make):
     )
 
 
-@pytest.mark.parametrize("make", [ocljax.pds, ocljax.realtime])
+@pytest.mark.parametrize("make", BOTH)
 def test_a_member_that_diverges_gets_no_weight(make):
     given = {"stream": probe_stream("regression"), "model": ocljax.mlp(1, (5,))}
     outputs, state, metrics = ended(make, ocljax.mixture(ocljax.er(3), (1e30, 1)), 0.02, **given)

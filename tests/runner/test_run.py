@@ -158,7 +158,7 @@ def test_complexity_is_published_measured_or_given(table):
         )
 
     assert complexity(method_name="mir") == "5/2"
-    assert complexity(method_name="polrs", protocol_complexity="measured") == "3"
+    assert complexity(method_name="polrs", protocol_complexity="measured") == "7/2"
     assert complexity(method_name="nbo") == "1/2"
     assert complexity(method_steps="4/3") == "4/3"
     assert complexity(method_steps=3, protocol_complexity=1) == "1"

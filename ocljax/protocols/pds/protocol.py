@@ -303,7 +303,7 @@ class PDS(OnlineProtocol):
 
     def _resumed(self, state: PDSState, fresh: PDSState, longer: Stream) -> PDSState:
         guesses, memory = grown((state.guesses, state.memory), (fresh.guesses, fresh.memory))
-        kept = {"period": state.period, "cursor": state.cursor, "learning": state.learning}
+        kept: Any = {"period": state.period, "cursor": state.cursor, "learning": state.learning}
         return fresh._replace(**kept, guesses=guesses, memory=memory)
 
     def _most_chunks(self, stream: Stream) -> int | str:
@@ -331,9 +331,8 @@ class PDS(OnlineProtocol):
             )
             extra = self.trainer.fold_batches(stream.store, pool, observe, extra)
         extra = narrowed(method.begin(learner, train, extra), extra) if method.begin else extra
-        guesses = self._labelling and self._labelling.begin(
-            learner, stream, train.weights, chunk.seed
-        )
+        labelling = self._labelling
+        guesses = labelling.begin(learner, stream, train.weights, chunk.seed) if labelling else None
         counts = jax.tree.map(jnp.zeros_like, learning.class_counts)
         return learning._replace(train=train, extra=extra, class_counts=counts), guesses
 
