@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
+from sklearn.metrics import roc_auc_score
 
 BATCH = 10
 _FREQUENCIES = {"day": "D", "week": "W", "month": "M", "quarter": "Q", "year": "Y"}
@@ -38,6 +39,11 @@ class Stream:
     @property
     def is_regression(self) -> bool:
         return self.metric == "mae"
+
+    @property
+    def sign(self) -> int:
+        """A score times this is higher when it is better."""
+        return -1 if self.is_regression else 1
 
     def config(self) -> dict:
         data = {"path": self.path, "target": self.target, "time": self.time, "period": self.period}
@@ -76,6 +82,8 @@ class Stream:
         predicted, actual = np.asarray(predicted, float), np.asarray(actual, float)
         if self.is_regression:
             return float(np.abs(predicted - actual).mean())
+        if self.metric == "roc_auc":
+            return float(roc_auc_score(actual, predicted))
         hits = pd.Series(predicted == actual)
         return float((hits if self.metric == "accuracy" else hits.groupby(actual).mean()).mean())
 

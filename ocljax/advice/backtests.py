@@ -6,6 +6,7 @@ import itertools
 import numpy as np
 
 from ocljax.config.schema import Config
+from ocljax.data.delays import periods_due
 from ocljax.runner import RunData, RunSpec
 from ocljax.runner.data import DataCache
 from ocljax.runner.spec import Resolver
@@ -28,12 +29,19 @@ class Backtests:
         merged = 0
         if (initial := config.data.get("initial_periods")) and not config.data.get("group"):
             merged = periods.start - 1
-            data = config.data.but(initial_periods=initial + merged)
-            config = dataclasses.replace(config, data=data)
+            longer = config.data.but(initial_periods=initial + merged)
+            config = dataclasses.replace(config, data=longer)
         whole = self.whole(config)
         stop = min(periods.stop - merged, whole.host.periods + 1)
         edges = (0, *range(periods.start - merged, stop, periods.step), stop)
-        return self._resolver.spec(config, self._regrouped(whole, edges))
+        data = self._regrouped(whole, edges)
+        delay = config.protocol["label_delay"]
+        if delay and not config.delay_column and periods.step > 1:
+            # The delay counts the original periods.
+            due = np.searchsorted(edges, periods_due(whole.dataset, delay), "right") - 1
+            data = data.but(dataset=dataclasses.replace(data.dataset, due=due))
+            config = dataclasses.replace(config, protocol=config.protocol.but(label_delay=0))
+        return self._resolver.spec(config, data)
 
     def _regrouped(self, whole: RunData, edges: tuple[int, ...]) -> RunData:
         """The periods between two edges become one."""

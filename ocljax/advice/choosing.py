@@ -21,7 +21,7 @@ from ocljax.core.errors import InputError
 from ocljax.core.host_rows import cores
 from ocljax.data.read.frame import normalised
 from ocljax.data.read.reading import is_named_as_table
-from ocljax.live.settings import checked, read_settings
+from ocljax.live.storage.settings import checked, read_settings
 from ocljax.results.differences import difference_over_periods
 from ocljax.results.leaderboard import leaderboard
 from ocljax.results.result import Result
@@ -39,7 +39,7 @@ _RATE_FACTORS = (1, 0.1, 0.3, 3)
 _DOMINANT = 0.8  # With more of one class than this, accuracy says little.
 _EQUAL_CLASSES = ("balanced_accuracy", "macro_f1")
 _LIVE_SOURCES = ("table", "images")
-_TREE_ROWS_A_THREAD = 200_000
+_TREE_ROWS_A_THREAD, _MOST_SKLEARN_CATEGORIES = 200_000, 255
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,8 @@ class Chosen:
         early: The periods that it was scored on. `later` are the rest, which it never saw.
         given: The config as it came, before any tuning.
         trees: The best estimator, if one could be tried.
-        written: The best config, as it goes into a file.
+        was_searched: Whether `best` comes of our own search, and not of the config's grid.
+        live: The config's section of that name.
     """
 
     early: range
@@ -58,7 +59,8 @@ class Chosen:
     best: Config
     given: Config
     trees: Config | None
-    written: dict[str, Any]
+    was_searched: bool
+    live: dict[str, Any]
     search: list[Result]
     notes: list[str]
 
@@ -105,8 +107,11 @@ def choose(
 
     best = as_given(_winner(networks, incumbent))
     trees = next((as_given(r) for r in ranked if r.config["method"]["name"] == "retrain"), None)
-    written = _written(best) | ({"live": raw["live"]} if raw.get("live") else {})
-    return Chosen(early, later, best, given, trees, written, search, notes)
+    given = backtests.spec(given, early).config
+    given = dataclasses.replace(given, data=best.data)
+    return Chosen(
+        early, later, best, given, trees, not learners, raw.get("live") or {}, search, notes
+    )
 
 
 def _completed(
@@ -114,8 +119,8 @@ def _completed(
 ) -> tuple[dict[str, Any], dict[str, Any] | None]:
     """The config as a live model would run it, and any estimator that it names as its method."""
     is_table = isinstance(source, str | os.PathLike) and is_named_as_table(Path(source))
-    written = {"data": {"path": source}} if is_table else read_config(source)
-    raw = override(written, overrides, unread=())
+    given = {"data": {"path": source}} if is_table else read_config(source)
+    raw = override(given, overrides, unread=())
     data, protocol, method = (section_at(raw, key) for key in ("data", "protocol", "method"))
     if protocol.get("name", "pds") != "pds" or data.get("scenario"):
         raise InputError(
@@ -124,7 +129,7 @@ def _completed(
         )
     if protocol.get("alpha", 1) != 1:
         notes.append("protocol.alpha is set aside: the advice starts from every label.")
-    raw["protocol"] = protocol | {"alpha": 1}
+    raw["protocol"] = protocol | {"alpha": 1, "reuse_heldout": True}
     if method.get("name") in _NO_UPDATES:
         del raw["method"]
     if not (raw.get("model") or data.get("text") or data.get("image")):
@@ -237,11 +242,15 @@ def _trees(base: dict[str, Any], data: RunData, notes: list[str]) -> list[Config
         name = f"sklearn.ensemble:HistGradientBoosting{kind}"
         absolute, small = {"loss": "absolute_error"}, {"max_leaf_nodes": 4}
         params["early_stopping"] = False
+        counts = data.dataset.encoder.code_counts if data.dataset.encoder else None
+        if max(counts or (), default=0) > _MOST_SKLEARN_CATEGORIES:
+            params["categorical_features"] = None
     else:
         notes.append("To compare with retrained trees: pip install lightgbm")
         return []
+    shared = {"name": "retrain", "estimator": name, "frame": data.dataset.inputs == "table"}
     methods = (
-        {"name": "retrain", "estimator": name, "window": window, "params": params | own}
+        shared | {"window": window, "params": params | own}
         for window in (None, 4)
         for own in ({}, absolute if is_regression else small)
     )
@@ -277,11 +286,12 @@ def _winner(ranked: list[Result], incumbent: str | None) -> Result:
     return best if difference_over_periods(*scores).low > 0 else own
 
 
-def _written(config: Config) -> dict[str, Any]:
+def written(config: Config, live: dict[str, Any]) -> dict[str, Any]:
     """With every setting of the model and its training, and only those of the data that matter."""
     whole = config.to_dict()
     whole["data"] = {
         k: v for k, v in whole["data"].items() if k in {"source", *config.data.changes}
     }
     whole["model"].pop("categories", None)  # Each reading of the data counts them anew.
-    return {key: value for key, value in whole.items() if key not in ("save", "compute")}
+    kept = {key: value for key, value in whole.items() if key not in ("save", "compute")}
+    return kept | ({"live": live} if live else {})

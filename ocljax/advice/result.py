@@ -65,6 +65,7 @@ class Advice:
     method: str
     estimator: dict[str, Any] | None
     config: dict[str, Any]
+    held: list[int] | None = None
     drift: Drift
     options: dict[str, Option]
     regression_set: dict[str, float] | None
@@ -143,7 +144,7 @@ class Advice:
         paragraphs = [
             [self._decision(), self._doubt(), self._warning()],
             [self._decay()],
-            [self._setting(), self._gain(), self._tuning(), self._forgetting()],
+            [self._setting(), self._gain(), self._gate(), self._tuning(), self._forgetting()],
             [self._cheaper(f"every_{k}", f"Updating {n} {self.unit}") for k, n in EVERY.items()],
             [
                 self._cheaper(f"labels_{s}", f"Labelling {n} of the rows")
@@ -217,6 +218,12 @@ class Advice:
             f"Updated every {self.unit}, its {scale.name} is {scale.score(chosen.score)}. Never "
             f"updated, it is {self._against(frozen)}."
         )
+
+    def _gate(self) -> str:
+        if not self.held:
+            return ""
+        count = f"{len(self.held)} of the {len(self.periods)} {self.unit}s"
+        return f"That counts the live model's gate, which holds back {count}."
 
     def _tuning(self) -> str:
         if (untuned := self.options.get("untuned")) is None:

@@ -8,18 +8,21 @@ import dataclasses
 import itertools
 import time
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
 from ocljax.advice.backtests import Backtests
-from ocljax.advice.choosing import Chosen
+from ocljax.advice.choosing import Chosen, written
 from ocljax.advice.drift import chance_of_no_drift
 from ocljax.advice.result import EVERY, LABEL_SHARES, Advice, Drift, Option
+from ocljax.advice.rivals import gated_rows, guessed_rows
 from ocljax.config.choices import Choice, plain
 from ocljax.config.methods import METHODS
 from ocljax.config.schema import Config
 from ocljax.core.errors import InputError
 from ocljax.core.metrics import METRICS, Metric
+from ocljax.data.dataset import Dataset
 from ocljax.protocols.metrics import Scored
 from ocljax.results.differences import difference_over_periods
 from ocljax.results.leaderboard import leaderboard
@@ -46,19 +49,31 @@ def try_on_the_rest(
         "frozen": specs_of(dataclasses.replace(best, method=fbo, metric=guessed)),
         "chosen": specs_of(best),
         "untuned": specs_of(chosen.given),
-        **{
-            f"labels_{share}": specs_of(
-                dataclasses.replace(best, protocol=best.protocol.but(alpha=share))
-            )
-            for share in LABEL_SHARES
-        },
     }
     if specs["untuned"][0].id == specs["chosen"][0].id:
         del specs["untuned"]
-    data = specs["chosen"][0].data
-    sparse = {f"every_{k}": specs_of(best, k) for k in EVERY if k < data.host.periods}
-    runner = Runner(SEEDS * (len(specs) + len(sparse)) + bool(chosen.trees), callback)
+    data, notes = specs["chosen"][0].data, [*chosen.notes, *best.notes]
+    periods, every = data.dataset.split.train[1:], [k for k in EVERY if k < data.host.periods]
+    options_tried = len(specs) + len(LABEL_SHARES) + len(every)
+    runner = Runner(SEEDS * options_tried + bool(chosen.trees), callback)
     runs = _trained(runner, specs, {})
+
+    def cut(own: list[TrainedRun]) -> list[list[Scored]]:
+        return [_cut(t.recorder.online(t.snapshot.log), periods) for t in own]
+
+    def merit(own: list[TrainedRun]) -> float:
+        is_sound = all(t.is_sound for t in own)
+        return metric.sign * _mean(_scores(cut(own), metric).mean(0)) if is_sound else -np.inf
+
+    if "untuned" in runs and chosen.was_searched and merit(runs["untuned"]) > merit(runs["chosen"]):
+        best, runs["chosen"] = chosen.given, runs.pop("untuned")
+        notes.append("The best early setting does worse later than the untuned one, which is kept.")
+    fewer = {
+        share: dataclasses.replace(best, protocol=best.protocol.but(alpha=share))
+        for share in LABEL_SHARES
+    }
+    runs |= _trained(runner, {f"labels_{share}": specs_of(c) for share, c in fewer.items()}, {})
+    sparse = {f"every_{k}": specs_of(best, k) for k in every}
     # The same rows trained their first version, so it need not be trained again.
     weights = {t.spec.config.seed: t.served for t in runs["frozen"]}
     starts = {
@@ -70,27 +85,42 @@ def try_on_the_rest(
     if chosen.trees:
         runs["trees"] = list(runner.train([backtests.spec(chosen.trees, chosen.later)]))
 
-    notes = [*chosen.notes, *best.notes, *data.dataset.all_notes()]
+    notes += data.dataset.all_notes()
     for name, broken in [(n, t) for n, own in runs.items() for t in own if not t.is_sound]:
         if name in ("frozen", "chosen"):
             raise InputError(f"The best early setting fails later. {make_result(broken).notes[-1]}")
         if runs.pop(name, None):
             notes.append(f"The option {name} diverged, and is left out.")
 
-    periods = data.dataset.split.train[1:]
-    rows = {
-        name: [_cut(t.recorder.online(t.snapshot.log), periods) for t in own]
-        for name, own in runs.items()
-    }
+    rows, config = {name: cut(own) for name, own in runs.items()}, written(best, chosen.live)
     ours = _scores(rows["chosen"], metric)
     if np.isnan(ours).any(0).sum() > len(periods) - 2:
         raise InputError(
             f"The {metric} is undefined in nearly all later periods, as it is without labels or "
             "with one class. Choose another metric, or a longer data.period."
         )
-    options = {name: _option(_scores(own, metric), ours, metric) for name, own in rows.items()}
+    gated, held = _through_the_gate(config, data.dataset, rows["chosen"][0], notes)
+
+    def as_run(metric: Metric) -> np.ndarray:
+        """What the gate costs the first seed, it costs each."""
+        scores = _scores(rows["chosen"], metric)
+        return scores + _scores([gated], metric) - scores[0]
+
+    # The cheaper ways are run without the gate, and so are compared without it.
+    options = {
+        name: _option(_scores(own, metric), ours if "_" in name else as_run(metric), metric)
+        for name, own in rows.items()
+    }
+    options["chosen"] = _option(as_run(metric), as_run(metric), metric)
     blind = np.array([make_result(t).curves["blind"] for t in runs["frozen"]], float)
-    options["guessing"] = _option(blind, _scores(rows["chosen"], guessed), guessed)
+    by_series = guessed_rows(
+        data.dataset, runs["frozen"][0].prepared["feedback"], rows["frozen"][0]
+    )
+    guesses = [blind, *(_scores([each] * SEEDS, guessed) for each in by_series)]
+    blind = max(
+        guesses, key=lambda scores: np.nan_to_num(guessed.sign * _mean(scores.mean(0)), nan=-np.inf)
+    )
+    options["guessing"] = _option(blind, as_run(guessed), guessed)
     return Advice(
         metric=str(metric),
         higher_is_better=metric.higher_is_better,
@@ -101,13 +131,29 @@ def try_on_the_rest(
         tried=_tried(chosen),
         method=best.method.entry.label,
         estimator=chosen.trees.method.to_dict() if chosen.trees else None,
-        config=chosen.written,
+        config=config,
+        held=None if held is None else [first + number for number in held],
         drift=_drift(first, runner, runs["frozen"], rows["frozen"], metric),
         options=options,
         regression_set=_regression_set(runs["chosen"]),
         notes=notes,
         seconds=time.perf_counter() - started,
     )
+
+
+def _through_the_gate(
+    config: dict[str, Any], dataset: Dataset, periods: list[Scored], notes: list[str]
+) -> tuple[list[Scored], list[int] | None]:
+    """What a live model would serve, and the periods that it would hold back, if one can be run."""
+    if config.get("live", {}).get("gate") is False:
+        return periods, []
+    if dataset.frame is None or dataset.encoder is None or dataset.groups:
+        return periods, None
+    try:
+        return gated_rows(config, dataset, periods)
+    except InputError as error:
+        notes.append(f"The scores are without the gate, as no live model could be run: {error}")
+        return periods, None
 
 
 def _tried(chosen: Chosen) -> int:
@@ -160,7 +206,8 @@ def _drift(
     blocks: int, runner: Runner, frozen: list[TrainedRun], rows: list[list[Scored]], metric: Metric
 ) -> Drift:
     """The frozen model's later periods, beside the rows that were held out of its training."""
-    split = frozen[0].spec.data.dataset.split
+    dataset = frozen[0].spec.data.dataset
+    split, is_table = dataset.split, dataset.inputs == "table"
     # With a regression set taken out of them, those rows are unlike the later ones in any stream.
     if is_held_out := len(held := split.heldout[0]) >= blocks and not len(split.regression_test):
         parts = np.array_split(held, blocks)
@@ -170,7 +217,7 @@ def _drift(
         before, after = [seed[:half] for seed in rows], [seed[half:] for seed in rows]
     start, end = _scores(before, metric), _scores(after, metric)
     return Drift(
-        p_value=chance_of_no_drift([*before[0], *after[0]]),
+        p_value=chance_of_no_drift([*before[0], *after[0]], dataset.x if is_table else None),
         is_held_out=is_held_out,
         before=_mean(start.mean(0)),
         after=_mean(end.mean(0)),

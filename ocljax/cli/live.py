@@ -14,7 +14,7 @@ from ocljax.core.errors import InputError
 
 if TYPE_CHECKING:
     from ocljax.live.live_model import LiveModel
-    from ocljax.live.records import Event
+    from ocljax.live.storage.records import Event
     from ocljax.runner.progress import Callback
 
 HELD_BACK = 3
@@ -149,9 +149,10 @@ def accept(
 
 
 def history_of(model: "LiveModel") -> dict[str, Any]:
-    from ocljax.live.records import OUTPUT_FORMAT
+    from ocljax.live.storage.records import OUTPUT_FORMAT
 
-    events = model.history()
+    with stdout_kept_clean():
+        events = model.history()
     return {
         "format": OUTPUT_FORMAT,
         "serving": events[-1].version,
@@ -163,6 +164,7 @@ def history_of(model: "LiveModel") -> dict[str, Any]:
 def history(state: State, as_json: options.Json = False) -> None:
     """List a live model's versions and batches."""
     from ocljax.live.wording import HISTORY_COLUMNS, SCORE_COLUMNS, history_row
+    from ocljax.report.held import held_run
     from ocljax.report.text import add_row, plain_table
 
     model = _open(state)
@@ -175,6 +177,8 @@ def history(state: State, as_json: options.Json = False) -> None:
     for event in events:
         add_row(table, *history_row(event))
     show(table, "", f"Scores are {metric}. Version {serving} is serving.")
+    if run := held_run([event.to_dict() for event in events]) if waiting else None:
+        show(run)
     if waiting:
         show(f"Quarantined batches: {', '.join(map(str, waiting))}.")
 
@@ -190,6 +194,21 @@ def rollback(
     _report(_open(state).rollback(version), as_json)
 
 
+def prune(
+    state: State,
+    keep: Annotated[int, typer.Option(help="How many of the latest versions stay.")] = 5,
+    as_json: options.Json = False,
+) -> None:
+    """Remove the weights of old versions."""
+    from ocljax.live.storage.records import OUTPUT_FORMAT
+
+    pruned = _open(state).prune(keep)
+    if as_json:
+        show_json({"format": OUTPUT_FORMAT, "pruned": pruned})
+    else:
+        print(f"Pruned versions: {', '.join(map(str, pruned)) or 'none'}.")
+
+
 def recover(
     state: State,
     config: Annotated[
@@ -200,7 +219,7 @@ def recover(
 ) -> None:
     """Write a damaged state.json anew, from its copy or from the folder."""
     from ocljax.live.live_model import LiveModel
-    from ocljax.live.records import OUTPUT_FORMAT
+    from ocljax.live.storage.records import OUTPUT_FORMAT
 
     with stdout_kept_clean():
         notes = LiveModel.recover(state, config)
@@ -210,4 +229,4 @@ def recover(
         print(*map(printable, notes), sep="\n")
 
 
-COMMANDS = [init, predict, monitor, update, label, accept, history, rollback, recover]
+COMMANDS = [init, predict, monitor, update, label, accept, history, rollback, prune, recover]

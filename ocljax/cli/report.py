@@ -19,9 +19,12 @@ def report(
     if (path / "versions").is_dir() and not (path / "result.json").exists():
         from ocljax.cli.live import history_of
         from ocljax.live.live_model import LiveModel
+        from ocljax.live.serving.scores import over_time
+        from ocljax.live.storage.folder import read_folder
         from ocljax.report.live_page import write_live_report
 
-        return print(write_live_report(path.resolve(), history_of(LiveModel(path))))
+        document = history_of(LiveModel(path)) | over_time(read_folder(path))
+        return print(write_live_report(path.resolve(), document))
     from ocljax.report.html import write_report
 
     print(write_report(folder))

@@ -108,9 +108,11 @@ def retrain(
     estimator: Annotated[Any, PlainValidator(_read_estimator)],
     window: Size | None = None,
     params: dict[str, Any] | None = None,
+    frame: bool = False,
 ) -> NoReturn:
     """Refit a scikit-learn-style estimator each period, on all history or the last `window`.
 
+    With `frame` it gets a data frame, with categories as such and the calendar.
     The runner fits it on the host. Whatever asks for it as an update rule is refused here.
     """
     raise InputError(

@@ -44,7 +44,13 @@ def _complexity(value: object) -> str | Fraction:
 
 
 PROTOCOLS = {
-    "pds": ProtocolEntry(pds.pds, by_period=True, default_method="er-fifo", refusal=pds.refusal),
+    "pds": ProtocolEntry(
+        pds.pds,
+        extra=(Setting("reuse_heldout", bool, False),),
+        by_period=True,
+        default_method="er-fifo",
+        refusal=pds.refusal,
+    ),
     "realtime": ProtocolEntry(
         realtime.realtime,
         extra=(

@@ -79,7 +79,8 @@ class Stream:
         initial_classes: For each class, whether the initial model's rows hold it.
         target_mean: With `target_scale`, turns a standardised target back into its own units.
         unpadded: The real length of a stream whose arrays and extent are padded to round sizes.
-        delays: For each row, how many stream batches late its label is in real time.
+        delays: For each row, how late its label is: in stream batches, or in periods.
+        late: Under OCL-PDS, rows that are not scored online, by the period whose labels they join.
         labels: The classes' names, in the order of their numbers, if a config read them.
     """
 
@@ -95,16 +96,17 @@ class Stream:
     extent: Extent = field(metadata={"static": True})
     unpadded: Length | FixedLength | None = None
     delays: Array | None = None
+    late: Parts | None = None
     labels: tuple[str, ...] | None = field(default=None, metadata={"static": True})
 
     def delayed(self, delays: Array) -> "Stream":
-        """The stream with each row's label late by its own number of batches, rounded up."""
+        """The stream with each label late by so many batches or periods, rounded up."""
         delays, known = np.asarray(delays, float), np.asarray(self.store.known)
         if delays.shape != known.shape:
             raise InputError(f"There are {len(known)} rows, but delays of shape {delays.shape}.")
         if (wrong := known & ~(delays >= 0)).any():
             raise InputError(
-                f"A label's delay must be a number of batches from 0, but {wrong.sum():,} of the "
+                f"A label's delay must be a number from 0, but {wrong.sum():,} of the "
                 f"labelled rows have one such as {delays[wrong][0]:g}."
             )
         whole = np.ceil(np.where(known, delays, 0)).clip(max=2**30)

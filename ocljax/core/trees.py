@@ -42,7 +42,8 @@ def unit(tree: PyTree) -> PyTree:
     """The tree at length 1; zero stays zero."""
     # Squares of very large or small numbers leave float32's range, so rescale first.
     tree = divide_or_zero(tree, largest(jax.tree.map(jnp.abs, tree)))
-    return divide_or_zero(tree, jnp.sqrt(dot(tree, tree)))
+    # Its square is now at least 1, unless it is zero, where the root would have no gradient.
+    return divide_or_zero(tree, jnp.sqrt(jnp.maximum(dot(tree, tree), 0.5)))
 
 
 def squared_distance(a: PyTree, b: PyTree, weights: PyTree | None = None) -> jax.Array:

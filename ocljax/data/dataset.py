@@ -16,6 +16,7 @@ from ocljax.streams.split import Split
 
 if TYPE_CHECKING:
     from ocljax.data.encode.encoder import Encoder
+    from ocljax.data.read.frame import Frame
 
 Inputs: TypeAlias = Literal["table", "text", "image"]
 
@@ -51,6 +52,10 @@ class Dataset:
         moments: If some rows share a time: a number for each row, which grows with its time.
         content: Where `fingerprint` covers only some of `x`, a digest of all of it.
         column: Gives an input column by name, as a string for each row, empty where it has none.
+        frame: The cells of a user's table, in the stream's order.
+        ages: If period 0 is several merged ones: how many of those came after each row's own.
+        due: For each row, the period in which its label arrives, in place of any `label_delay`.
+        scaling: A target's mean and scale, where they must not follow period 0.
     """
 
     x: HostRows
@@ -70,6 +75,10 @@ class Dataset:
     moments: np.ndarray | None = None
     content: str = ""
     column: Callable[[str], np.ndarray] | None = None
+    frame: "Frame | None" = None
+    ages: np.ndarray | None = None
+    due: np.ndarray | None = None
+    scaling: tuple[float, float] | None = None
 
     def all_notes(self) -> list[str]:
         """With what training has since found out about the rows."""

@@ -15,32 +15,38 @@ from ocljax.data.encode.fitting import Labelled, labelled
 from ocljax.data.encode.images import Images
 from ocljax.data.encode.roles import Roles
 from ocljax.data.images.folders import folder_frame
+from ocljax.data.read.frame import Frame
 from ocljax.data.read.reading import is_table_file
 from ocljax.data.split.matching import matching_rows
-from ocljax.live.assets import store_settings
-from ocljax.live.batches import labels_of
-from ocljax.live.evidence import Scorer
-from ocljax.live.intake import encoded, parts_of, read_ids, store_rows
-from ocljax.live.network import store_backbone
-from ocljax.live.records import Event, StoredBatch, Version
-from ocljax.live.retained import retained
-from ocljax.live.settings import Settings, checked
-from ocljax.live.state_folder import StateFolder
-from ocljax.live.stored_reference import load_reference, save_reference
+from ocljax.live.checks.evidence import Scorer
+from ocljax.live.checks.reference import load_reference, save_reference
+from ocljax.live.intake.rows import encoded, parts_of, read_ids, store_rows
+from ocljax.live.storage.assets import store_settings
+from ocljax.live.storage.batches import labels_of
+from ocljax.live.storage.folder import StateFolder
+from ocljax.live.storage.network import store_backbone
+from ocljax.live.storage.records import Event, StoredBatch, Version
+from ocljax.live.storage.retained import retained
+from ocljax.live.storage.settings import Settings, checked
 from ocljax.live.training import train_first
 from ocljax.runner import Callback
 
 
-def make_first_version(folder: StateFolder, settings: Settings, callback: Callback | None) -> Event:
-    batch, version, notes = _store_first_batch(folder, settings)
+def make_first_version(
+    folder: StateFolder, settings: Settings, callback: Callback | None, frame: Frame | None = None
+) -> Event:
+    """`frame` takes the place of the config's file."""
+    batch, version, notes = _store_first_batch(folder, settings, _read(settings, frame))
     classes = version.encoder.target.classes
     task = Task(None if classes is None else len(classes))
     config = settings.config.completed(task, version.encoder)
     settings = dataclasses.replace(settings, config=config)
     checked([], settings.live, version.encoder)
     store_settings(folder, settings)
-    dataset, encoder = retained(folder, version, config.protocol["window"])
+    dataset = retained(folder, version, config, first=0).dataset
     trained = train_first(config, dataset, callback)
+    if trained.diverged:
+        raise InputError("The first model's training diverged. Lower initial.optimizer.lr.")
     scorer = Scorer(trained.network, dataset)
     recent, regression = map(scorer.on, (dataset.split.heldout[0], dataset.split.regression_test))
     if not len(regression):
@@ -50,7 +56,7 @@ def make_first_version(folder: StateFolder, settings: Settings, callback: Callba
     online = () if recent.score is None else (recent.score,)
     trained.save(folder, 0)
     save_reference(folder, version, load_reference(folder, version))
-    folder.add_version(version.but(encoder=encoder, best=regression.mark(0), online=online))
+    folder.add_version(version.but(encoder=dataset.encoder, best=regression.mark(0), online=online))
     event = Event(
         action="init",
         status="promoted",
@@ -68,9 +74,9 @@ def make_first_version(folder: StateFolder, settings: Settings, callback: Callba
 
 
 def _store_first_batch(
-    folder: StateFolder, settings: Settings
+    folder: StateFolder, settings: Settings, rows: Labelled
 ) -> tuple[StoredBatch, Version, list[str]]:
-    config, rows = settings.config, _read(settings)
+    config = settings.config
     inputs: Inputs = "text" if rows.roles.text else "image" if rows.roles.image else "table"
     check_suits(config, inputs, rows.target.classes)
     skipped: list[str] = []
@@ -85,7 +91,7 @@ def _store_first_batch(
     names = parts.to_numpy(zero_copy_only=False)
     if wanted and not (names == "regression_test").any():
         raise InputError("data.regression_set matches fewer than two labelled rows. Widen it.")
-    fitting = np.flatnonzero(np.isin(names, ["train", "regression_train"]))
+    fitting = np.flatnonzero(np.isin(names, ["train", "regression_train"]) & ~np.isnan(rows.y))
     how = rows.encoding(fitting)
     if rows.roles.image is None:
         encoder, notes = rows.fit(fitting, tabular=config.model.entry.recipe.encoding(config.model))
@@ -103,7 +109,7 @@ def _store_first_batch(
     return batch, Version(number=0, parent=None, encoder=encoder, periods=(0,)), notes
 
 
-def _read(settings: Settings) -> Labelled:
+def _read(settings: Settings, frame: Frame | None) -> Labelled:
     data, column = settings.config.data, settings.live.id
     names = [field.name for field in dataclasses.fields(Roles)]
     roles = Roles(**{name: data[name] for name in names if name in data.values})
@@ -112,7 +118,14 @@ def _read(settings: Settings) -> Labelled:
         is_folder = path.is_dir() and not (roles.image and any(map(is_table_file, path.iterdir())))
         task = roles.task or ("classification" if is_folder else None)
         roles = dataclasses.replace(roles, image=roles.image or "image", task=task)
-    frame = folder_frame(path, str(roles.image), roles.target) if is_folder else roles.read(path)
+    if frame is None:
+        frame = (
+            folder_frame(path, str(roles.image), roles.target) if is_folder else roles.read(path)
+        )
     if column is not None:
         frame.find(column, "live.id")
-    return labelled(frame, roles, apart=list(filter(None, [column, data.get("group")])))
+    return labelled(
+        frame,
+        roles,
+        apart=list(filter(None, [column, data.get("group"), settings.config.delay_column])),
+    )

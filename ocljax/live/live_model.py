@@ -2,24 +2,28 @@
 
 import os
 from pathlib import Path
+from typing import Any
 
 import pandas as pd
 
 from ocljax.config.loading import ConfigSource, read_config
 from ocljax.config.overrides import override
 from ocljax.core.errors import InputError
-from ocljax.live.assets import stored_settings
+from ocljax.core.settings import Count, Setting
 from ocljax.live.first_version import make_first_version
-from ocljax.live.intake import take_rows
-from ocljax.live.late_labels import take_labels
-from ocljax.live.monitoring import monitored
-from ocljax.live.next_version import learn
-from ocljax.live.records import Event, Monitored, StoredBatch
-from ocljax.live.recovery import recover
-from ocljax.live.serving import Serving
-from ocljax.live.settings import Overrides, read_settings
-from ocljax.live.sources import Source
-from ocljax.live.state_folder import changing, creating, read_folder
+from ocljax.live.intake.late_labels import take_labels
+from ocljax.live.intake.rows import take_rows
+from ocljax.live.intake.sources import Source
+from ocljax.live.serving.current import Serving
+from ocljax.live.serving.monitoring import monitored
+from ocljax.live.serving.scores import scored_history
+from ocljax.live.storage.assets import stored_settings
+from ocljax.live.storage.folder import creating, read_folder
+from ocljax.live.storage.records import Event, Monitored, StoredBatch
+from ocljax.live.storage.recovery import recover
+from ocljax.live.storage.settings import Overrides, read_settings
+from ocljax.live.storage.upkeep import changing, prune
+from ocljax.live.updating import learn
 from ocljax.runner import Callback
 
 
@@ -82,6 +86,21 @@ class LiveModel:
         """
         return self._serving.predictor(overrides).predict(source)
 
+    def predict_json(
+        self, body: str | bytes, *, images: str | os.PathLike[str] | None = None
+    ) -> dict[str, Any]:
+        """`predict` for a server: from a request's body to a dict that `json.dumps` takes.
+
+        The body is a row or a list of rows, and is never taken for a path. The answer has `rows`,
+        `version`, `notes` and `alarms`.
+
+        Args:
+            images: For an image model, the one folder whose files a row may name.
+        """
+        return self._serving.predictor(None).predict_json(
+            body, None if images is None else Path(images)
+        )
+
     def monitor(self, source: Source, overrides: Overrides = None) -> Monitored:
         """Check a batch without its labels, and estimate a classifier's accuracy on it."""
         return monitored(self._serving.predictor(overrides), source)
@@ -92,8 +111,8 @@ class LiveModel:
         """Score a batch, learn from it, and promote the result if it passes the gate."""
         with changing(self.path) as folder:
             settings = stored_settings(folder, overrides)
-            batch, notes = take_rows(folder, settings, source)
-            return learn(folder, settings, "update", batch, notes, callback)
+            batches, notes = take_rows(folder, settings, source)
+            return learn(folder, settings, "update", batches, notes, callback)
 
     def label(
         self, source: Source, overrides: Overrides = None, *, callback: Callback | None = None
@@ -103,7 +122,7 @@ class LiveModel:
             settings = stored_settings(folder, overrides)
             batch, notes = take_labels(folder, settings, source)
             if batch:
-                return learn(folder, settings, "label", batch, notes, callback)
+                return learn(folder, settings, "label", [batch], notes, callback)
             serving = folder.state.serving
             return Event(action="label", status="duplicate", version=serving, notes=tuple(notes))
 
@@ -115,7 +134,7 @@ class LiveModel:
             if not 0 <= batch < len(folder.state.batches):
                 raise InputError(f"There is no batch {batch}. `ocljax history` lists them.")
             settings = stored_settings(folder, overrides)
-            return learn(folder, settings, "accept", folder.state.batches[batch], [], callback)
+            return learn(folder, settings, "accept", [folder.state.batches[batch]], [], callback)
 
     def rollback(self, version: int | None = None) -> Event:
         """Serve another version: by default, the one that the serving version came from."""
@@ -126,13 +145,24 @@ class LiveModel:
                 raise InputError("Version 0 is serving, and there is none before it.")
             if not 0 <= version < state.versions:
                 raise InputError(f"There is no version {version}. `ocljax history` lists them.")
+            if not folder.has_weights(version):
+                raise InputError(f"Version {version} has been pruned. Choose a later one, or 0.")
             for name in ("version.json", "weights.safetensors", "method.safetensors"):
                 folder.file(f"versions/{version}/{name}")
             return folder.commit(Event(action="rollback", status="rolled_back", version=version))
 
+    def prune(self, keep: int = 5) -> list[int]:
+        """Remove the weights of all but the latest `keep` versions, and give their numbers.
+
+        Version 0 stays, as do the serving version and those that its next update needs.
+        """
+        keep = Setting("keep", Count, 5).validate(keep, "keep")
+        with changing(self.path) as folder:
+            return prune(folder, keep)
+
     def history(self) -> list[Event]:
-        """What has been done to the folder, oldest first."""
-        return read_folder(self.path).history()
+        """What has been done to the folder, oldest first, with each update's `served` scores."""
+        return scored_history(read_folder(self.path))
 
     def quarantined(self) -> list[StoredBatch]:
         """The stored batches that the serving version has not learned: held or rolled back."""

@@ -1,4 +1,4 @@
-"""The first model, and one period of the protocol, by the programs that a backtest runs."""
+"""The first model, and later periods of the protocol, by the programs that a backtest runs."""
 
 import dataclasses
 from dataclasses import dataclass
@@ -8,12 +8,11 @@ import numpy as np
 
 from ocljax.config.models import build_model
 from ocljax.config.schema import Config
-from ocljax.core.errors import InputError
 from ocljax.core.trees import by_name
 from ocljax.data.dataset import Dataset
-from ocljax.live.network import Network
-from ocljax.live.records import Version
-from ocljax.live.state_folder import StateFolder
+from ocljax.live.storage.folder import StateFolder
+from ocljax.live.storage.network import Network, load_network
+from ocljax.live.storage.records import Version
 from ocljax.runner import (
     WEIGHTS,
     Callback,
@@ -48,54 +47,54 @@ class Candidate:
 
 def train_first(config: Config, dataset: Dataset, callback: Callback | None) -> Candidate:
     (trained,) = Runner(callback=callback).train([_spec(config, dataset)], until=0, states=True)
-    first = _candidate(trained)
-    if first.diverged:
-        raise InputError("The first model's training diverged. Lower initial.optimizer.lr.")
-    return first
+    return _candidate(trained)
 
 
-def train_next(
-    folder: StateFolder, parent: Version, serving: Network, dataset: Dataset, tell: Callback | None
+def train_on(
+    folder: StateFolder,
+    start: Version,
+    config: Config,
+    dataset: Dataset,
+    periods: range,
+    callback: Callback | None,
 ) -> Candidate:
-    """Go on from the serving version, through the stream's last period."""
-    spec, period = _spec(serving.config, dataset), len(dataset.split.train) - 1
-    stored = folder.tensors(f"versions/{parent.number}/method.safetensors")
-    weights = under("trained/", stored) or by_name(serving.weights)
-    if dataset.task.classes != serving.classes:
+    """Go on from a stored version, through those periods of the stream."""
+    network = load_network(folder, start, config, dataset.x)
+    # The weights were trained for this scale, whatever labels have been added or corrected since.
+    spec = _spec(config, dataclasses.replace(dataset, scaling=network.scaling))
+    stored = folder.tensors(f"versions/{start.number}/method.safetensors")
+    weights = under("trained/", stored) or by_name(network.weights)
+    if dataset.task.classes != network.classes:
         # A new class gets fresh weights beside the old ones.
-        init, example = (
-            build_model(spec.config.model, dataset.task.outputs).init,
-            spec.data.host.example(),
-        )
-        fresh = jax.device_get(jax.jit(init)(jax.random.key(spec.config.seed), example))
-        weights = by_name(filled(fresh, weights))
+        init = build_model(spec.config.model, dataset.task.outputs).init
+        fresh = jax.jit(init)(jax.random.key(spec.config.seed), spec.data.host.example())
+        weights = by_name(filled(jax.device_get(fresh), weights))
     carried = {name: array for name, array in stored.items() if not name.startswith("trained/")}
     if unmatched := _carried(spec.functions.state).keys() ^ carried.keys():
         raise misfit(min(unmatched))
     state = {
         **{WEIGHTS + name: array for name, array in weights.items()},
         **{"learning/" * name.startswith("extra") + name: x for name, x in carried.items()},
-        "learning/updates": np.int32(parent.updates),
-        "period": np.int32(period),
+        "learning/updates": np.int32(start.updates),
+        "period": np.int32(periods.start),
     }
 
-    def of_this_period(progress: Progress) -> None:
-        assert tell
-        tell(
-            dataclasses.replace(progress, id=str(period), done=progress.done + 1 - period, total=1)
-        )
+    def of_these_periods(progress: Progress) -> None:
+        assert callback
+        done = progress.done + 1 - periods.start
+        callback(dataclasses.replace(progress, id=str(periods[-1]), done=done, total=len(periods)))
 
-    start = Snapshot(state, {"position": np.array(period - 1), "scored": np.array(period)})
-    (trained,) = Runner(callback=tell and of_this_period).train(
-        [spec], {spec.id: start}, states=True
-    )
+    log = {"position": np.array(periods.start - 1), "scored": np.array(periods.start)}
+    until = periods[-1] / (len(dataset.split.train) - 1)
+    runner = Runner(callback=callback and of_these_periods)
+    (trained,) = runner.train([spec], {spec.id: Snapshot(state, log)}, until, states=True)
     return _candidate(trained)
 
 
 def _spec(config: Config, dataset: Dataset) -> RunSpec:
-    # The rows that a user has labelled are the ones that are revealed.
-    config = dataclasses.replace(config, protocol=config.protocol.but(alpha=1.0))
-    return make_spec(config, RunData(dataset))
+    # The data set holds the labels that the user has given, each in the period that learns it.
+    protocol = config.protocol.but(alpha=1.0, label_delay=0, reuse_heldout=False)
+    return make_spec(dataclasses.replace(config, protocol=protocol), RunData(dataset))
 
 
 def _carried(state: Arrays) -> Arrays:

@@ -2,23 +2,25 @@
 
 from collections.abc import Sequence
 
-from ocljax.live.records import Event, Monitored
+from ocljax.live.storage.records import Event, Monitored
+from ocljax.results.display import readable
 
 HISTORY_COLUMNS = ("time", "action", "result", "file", "version", "batch", "labelled")
-SCORE_COLUMNS = ("online", "recent", "regression set")
+SCORE_COLUMNS = ("served", "recent", "regression set")
 
 _SETS = {"regression": "regression set", "recent": "recent rows"}
 
 
 def _number(value: float | None) -> str:
-    return "-" if value is None else f"{value:.4g}"
+    return "-" if value is None else readable(value)
 
 
 def history_row(event: Event) -> Sequence[str]:
     result = event.status.replace("_", " ") + " (alarm)" * bool(event.alarms)
     result += " (shift)" * event.shift
     batch = ("-", "-") if event.batch is None else (event.batch, f"{event.labelled}/{event.rows}")
-    scores = (event.online.get(event.metric or ""), event.recent, event.regression)
+    served = (event.served or event.online).get(event.metric or "")
+    scores = (served, event.recent, event.regression)
     cells = (event.time, event.action, result, event.file or "-", event.version, *batch)
     return [*map(str, cells), *map(_number, scores)]
 
@@ -37,7 +39,7 @@ def sentences(event: Event) -> list[str]:
         f"Batch {event.batch} ({event.file}): {event.labelled:,} of {event.rows:,} rows labelled."
     ]
     if online := [f"{name} {_number(v)}" for name, v in event.online.items() if v is not None]:
-        lines.append(f"Before learning from it: {', '.join(online)}.")
+        lines.append(f"As its rows were served: {', '.join(online)}.")
     compared = {str(check.name): check for check in event.checks}
     for name, score in (("recent", event.recent), ("regression", event.regression)):
         if score is not None:

@@ -6,9 +6,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from ocljax.core.errors import InputError
 from ocljax.core.pools import Span
 from ocljax.core.randomness import fold, jit_unless_numpy, shuffled
-from ocljax.core.rows import Array, Index, Scalar, namespace
+from ocljax.core.rows import PADDING, Array, Index, Scalar, lookup, namespace, put
 from ocljax.core.stream import Parts, Stream
 
 _MILLION = 1_000_000
@@ -33,8 +34,8 @@ class Feedback(NamedTuple):
         """Every revealed row in time order, on the host."""
         return self.ids[: self.revealed_offsets[-1]]
 
-    def hidden(self, first: Index, stop: Index | None = None) -> Span:
-        return Parts(self.ids, self.hidden_offsets).span(first, stop, hidden=True)
+    def hidden(self, group: Index) -> Span:
+        return Parts(self.ids, self.hidden_offsets).span(group, hidden=True)
 
 
 def share_of(count: Array, alpha: Scalar) -> Array:
@@ -78,6 +79,16 @@ def reveal(groups: Parts, known: Array, alpha: Scalar, seed: Array) -> Feedback:
     return Feedback(ids, revealed_offsets, total + offsets - revealed_offsets)
 
 
+def fixed_delay(label_delay: int | str, stream: Stream) -> int:
+    """What every label waits, on top of its own delay. A column gives only those."""
+    if isinstance(label_delay, str) and stream.delays is None:
+        raise InputError(
+            f"label_delay names the column '{label_delay}', but this stream has no delays. Give "
+            "them with stream.delayed(delays)."
+        )
+    return 0 if isinstance(label_delay, str) else label_delay
+
+
 def as_they_arrive(feedback: Feedback, delays: Array, batch_size: int) -> Feedback:
     """Each label in the stream batch with which it arrives, when each row has its own delay.
 
@@ -92,6 +103,33 @@ def as_they_arrive(feedback: Feedback, delays: Array, batch_size: int) -> Feedba
     least = jax.lax.cummin(spare) if xp is jnp else np.minimum.accumulate(spare)
     served = (least + batches * batch_size).astype(np.int32)
     return Feedback(ids[order], served, feedback.hidden_offsets)
+
+
+def as_periods_end(shown: Feedback, late: Feedback | None, stream: Stream, delay: int) -> Feedback:
+    """Each label in the period in which it arrives. Until then its row counts as hidden.
+
+    Args:
+        shown: The labels that are ever revealed, in their rows' own periods.
+        late: Those of `stream.late`.
+        delay: For every row after period 0, on top of its own.
+    """
+    xp, never = namespace(shown), len(shown.revealed_offsets) - 1
+
+    def periods(feedback: Feedback) -> Array:
+        places = xp.arange(len(feedback.ids), dtype=np.int32)
+        return xp.searchsorted(feedback.revealed_offsets, places, side="right") - 1
+
+    ids, own = shown.ids, periods(shown)
+    waits = min(delay, never) + (0 if stream.delays is None else lookup(stream.delays, ids))
+    due = xp.minimum(own + waits * (own > 0), never)
+    at_once = xp.where((due == own) & (own < never), ids, PADDING)
+    at_once = put(xp.zeros(len(stream.store.y), bool), at_once, at_once >= 0)
+    now = reveal(stream.train, at_once, np.float32(1), xp.uint32(0))
+    if late is not None:
+        ids, due = xp.concatenate([ids, late.ids]), xp.concatenate([due, periods(late)])
+    order = xp.lexsort((ids, due))
+    offsets = xp.searchsorted(due[order], xp.arange(never + 1)).astype(np.int32)
+    return Feedback(xp.concatenate([ids[order], now.ids]), offsets, len(ids) + now.hidden_offsets)
 
 
 def arrivals(feedback: Feedback, stream: Stream, batch_size: int) -> tuple[Array, Array]:

@@ -39,9 +39,8 @@ class OnlineProtocol(Protocol):
         It gives the state, and each step's scores stacked. If the state is traced, running to the
         end gives `length(stream)` of them, and those past the end hold only padding.
         """
-        if (rows := len(state.feedback.ids)) != len(stream.train.ids) or not self._fits(
-            state, stream
-        ):
+        rows = len(stream.train.ids if state.digest is None else state.digest)
+        if rows != len(stream.train.ids) or not self._fits(state, stream):
             raise InputError(
                 f"This state belongs to another stream, of {rows - 1:,} training rows, and this "
                 f"one has {len(stream.train.ids) - 1:,}. For a longer stream that begins with the "

@@ -1,15 +1,25 @@
-"""Results as small HTML tables, for a notebook."""
+"""Numbers for people to read, and results as small HTML tables for a notebook."""
 
 from collections.abc import Iterable, Sequence
 from html import escape
 from typing import Any
 
 
+def readable(value: float, digits: int = 4) -> str:
+    """To that many significant digits, and with an exponent only if it is tiny or vast.
+
+    >>> readable(68_012.5, 2), readable(0.123456), readable(-9999.0, 6)
+    ('68,000', '0.1235', '-9999')
+    """
+    rounded = float(f"{value:.{digits}g}")
+    return f"{rounded:,.15g}" if abs(rounded) >= 10_000 else f"{rounded:.15g}"
+
+
 def html_table(
     title: str, head: Sequence[str], rows: Iterable[Sequence[Any]], notes: Iterable[str]
 ) -> str:
     def row(tag: str, cells: Sequence[Any]) -> str:
-        texts = (c if isinstance(c, str) else "" if c is None else format(c, ".4g") for c in cells)
+        texts = (c if isinstance(c, str) else "" if c is None else readable(c) for c in cells)
         return "<tr>" + "".join(f"<{tag}>{escape(text)}</{tag}>" for text in texts) + "</tr>"
 
     body = "".join(row("td", cells) for cells in rows)

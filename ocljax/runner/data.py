@@ -24,7 +24,7 @@ from ocljax.data.request import Request, Tabular
 from ocljax.runner.features import cached_features, feature_width
 from ocljax.runner.layout import Layout, device_bytes
 from ocljax.storage.cache import fingerprint_of
-from ocljax.streams.arrays import assemble, mean_and_scale
+from ocljax.streams.arrays import assemble, scaling_of
 from ocljax.streams.split import Split
 
 _RESIDENT_SHARE = 0.4
@@ -49,7 +49,7 @@ class RunData:
 
     Attributes:
         frozen: The backbone whose features are its inputs, if there is one.
-        delays: In real time, how many batches late each row's label is.
+        delays: How late each row's label is, in stream batches or in periods.
         taught: The targets that are trained on, if those are not all as they were written.
     """
 
@@ -144,6 +144,7 @@ class RunData:
         split = self.dataset.split
         parts = (*split.train, *split.heldout, split.regression_train, split.regression_test)
         parts += () if self.delays is None else (np.asarray(self.host.delays),)
+        parts += tuple(split.late or ())
         rows: list[Any] = [self.dataset.fingerprint, *(ids.astype(np.int32) for ids in parts)]
         return fingerprint_of(*rows, *([] if self.taught is None else [self.taught]))
 
@@ -174,9 +175,8 @@ class RunData:
     def host(self) -> Stream:
         """The stream as NumPy arrays, with only the shape of its inputs, and a float64 scale."""
         data = self.dataset
-        stream, scaling = assemble(self.inputs, self.y, data.split, data.task), (0.0, 1.0)
-        if data.task.is_regression and stream.extent.initial:
-            scaling = mean_and_scale(self.y[data.split.initial])
+        scaling = data.scaling or scaling_of(self.y, data.split, data.task)
+        stream = assemble(self.inputs, self.y, data.split, data.task, scaling)
         if self.delays is not None:
             stream = stream.delayed(self.delays)
         mean, scale = (np.array([value]) for value in scaling)
@@ -206,6 +206,7 @@ class RunData:
             ),  # The host names the rows to score.
             regression=parts(stream.regression, room(len(stream.regression.ids)), 2),
             spare=stream.spare and parts(stream.spare, room(len(stream.spare.ids)), periods),
+            late=stream.late and parts(stream.late, rows, periods),
             target_mean=np.float32(0),
             target_scale=np.float32(1),
             extent=Extent(
@@ -304,13 +305,19 @@ class DataCache:
         self._data: dict[str, RunData] = {}
 
     def get(self, config: Config) -> RunData:
+        # An estimator that takes a frame needs the categories' codes and the dates.
+        as_frame = (
+            Tabular(calendar=True)
+            if config.method.entry.resolver and config.method["frame"]
+            else None
+        )
         request = Request(
             by_period=config.protocol.entry.by_period,
             warmup=config.protocol.get("warmup"),
             tokenizer=tokenizer_for(config.model),
             oracle=config.is_oracle,
             delays=config.delay_column,
-            tabular=config.model.entry.recipe.encoding(config.model),
+            tabular=as_frame or config.model.entry.recipe.encoding(config.model),
         )
         tokens = request.tokenizer.name if request.tokenizer else None
         asked = (request.by_period, request.warmup, tokens, request.oracle, request.tabular)
@@ -324,6 +331,7 @@ class DataCache:
         if key not in self._data:
             if request.tabular:
                 dataset = _as_tabular(dataset, request.tabular)
-            delays = read_delays(dataset, request.delays) if request.delays else None
+            in_batches = None if request.by_period else request.delays
+            delays = read_delays(dataset, in_batches) if in_batches else None
             self._data[key] = RunData(dataset, frozen, delays)
         return self._data[key]

@@ -79,7 +79,7 @@ def retrain_spec(resolver: Resolver, config: Config, data: RunData | None) -> Re
             "periods. Set protocol.name=pds."
         )
     frozen = Choice("fbo", METHODS["fbo"], {})
-    like = resolver.spec(dataclasses.replace(config, method=frozen), data)
+    like = resolver.spec(dataclasses.replace(config, method=frozen), data or resolver.data(config))
     save = tuple(kind for kind in config.save if kind != "weights")
     notes = config.notes + ("An estimator has no weights to save.",) * (save != config.save)
     config = dataclasses.replace(like.config, method=config.method, save=save, notes=notes)
@@ -90,6 +90,8 @@ def retrain_spec(resolver: Resolver, config: Config, data: RunData | None) -> Re
 
 def _check_suits(spec: RetrainSpec, estimator: Any) -> None:
     config, name = spec.config, spec.config.method["estimator"]
+    if config.method["frame"] and spec.data.dataset.inputs != "table":
+        raise InputError("method.frame needs a table, and this data is none. Remove it.")
     if not spec.data.is_dense:
         raise InputError(
             f"retrain needs rows of numbers, and this data has {spec.data.dataset.inputs} inputs. "
@@ -149,6 +151,7 @@ def _refit(spec: RetrainSpec, watcher: Watcher) -> TrainedRun:
     config, data, stream = spec.config, spec.data, spec.data.host
     on_rows = functools.partial(watcher.report_features, spec)
     x = cached_features(data.frozen, data.dataset, on_rows) if data.frozen else data.dataset.x
+    rows: Any = _frame_rows(x) if config.method["frame"] else x.__getitem__
     prepared = jax.tree.map(np.asarray, spec.protocol.prepare(seed_of(config.seed), data.padded))
     revealed, offsets = prepared["feedback"].history, prepared["feedback"].revealed_offsets
     recorder = _RetrainRecorder(stream, spec.scoring, config.protocol["window"], trains=True)
@@ -164,9 +167,9 @@ def _refit(spec: RetrainSpec, watcher: Watcher) -> TrainedRun:
             began = time.perf_counter()
             if is_due:
                 ids = np.sort(np.concatenate([ids, stream.regression.rows(0)]))
-                predict = _fitted(spec, x[ids], data.y[ids])
+                predict = _fitted(spec, rows(ids), data.y[ids])
             seconds = time.perf_counter() - began
-            recorder.record_scores(log, predict(x[recorder.rows_to_score(log)])[None])  # type: ignore[index]
+            recorder.record_scores(log, predict(rows(recorder.rows_to_score(log)))[None])
         except InputError:
             raise
         except Exception as error:  # Each library has its own, such as LightGBMError.
@@ -187,6 +190,24 @@ def _refit(spec: RetrainSpec, watcher: Watcher) -> TrainedRun:
     snapshot = Snapshot({}, {name: array[0, ...] for name, array in log.items()}, notes)
     devices = tuple(jax.local_devices()[:1])
     return TrainedRun(spec, snapshot, {}, recorder, prepared, devices, 1, 0.0, was_stopped)
+
+
+def _frame_rows(x: Any) -> Callable[[np.ndarray], Any]:
+    """From `TabularRows`: a function from ids to a data frame, in the form that trees read best."""
+    import pandas as pd
+
+    columns: dict[str, Any] = {f"category_{n}": pd.Categorical(c) for n, c in enumerate(x.codes.T)}
+    columns |= {f"number_{n}": z for n, z in enumerate(x.z.T)}
+    columns |= {f"missing_{n}": flags for n, flags in enumerate(x.flags.T)}
+    if x.cycles:
+        dates = pd.to_datetime(x.days, unit="D")
+        calendar = {
+            "hour": 24 * (x.days % 1),
+            "weekday": dates.day_of_week,
+            "day": dates.day_of_year,
+        }
+        columns |= calendar | {"days": x.days}
+    return pd.DataFrame(columns).take
 
 
 def _fitted(spec: RetrainSpec, x: np.ndarray, y: np.ndarray) -> Callable[[np.ndarray], np.ndarray]:

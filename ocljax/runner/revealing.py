@@ -8,11 +8,14 @@ import numpy as np
 
 from ocljax.config.schema import Config
 from ocljax.config.traced import traced_config
+from ocljax.core.errors import InputError
 from ocljax.core.randomness import seed_of
+from ocljax.data.delays import own_periods, periods_due
 from ocljax.data.encode.label_history import Arrivals, Beside, label_history
 from ocljax.protocols.feedback import Feedback, arrivals
 from ocljax.runner.data import RunData
 from ocljax.storage.cache import fingerprint_of
+from ocljax.streams.arrival import NEVER, by_period, released, settled
 
 
 class Views:
@@ -23,7 +26,13 @@ class Views:
 
     def of(self, config: Config, data: RunData) -> RunData:
         protocol = config.protocol
-        timing = (protocol.name, config.batch_size, protocol.get("label_delay"))
+        timing: tuple[Any, ...] = (protocol.name, config.batch_size, protocol.get("label_delay"))
+        if protocol.entry.by_period and (protocol["label_delay"] or protocol["reuse_heldout"]):
+            timing += (
+                protocol["reuse_heldout"] and protocol["window"],
+                _takes_labels_at_once(config),
+            )
+            data = self._view(_with_late_labels, config, data, timing)
         shown = (*timing, protocol["alpha"], config.seed if protocol["alpha"] < 1 else None)
         if not protocol.entry.by_period and data.dataset.moments is not None:
             data = self._view(_with_ties_waiting, config, data, timing)
@@ -56,12 +65,50 @@ def _with_ties_waiting(config: Config, data: RunData) -> RunData:
     return data.but(delays=delays) if delays.any() else data
 
 
+def _takes_labels_at_once(config: Config) -> bool:
+    """An estimator, whose data is `fbo`'s, is refitted on all that is known, and never waits."""
+    return config.method.name == "fbo" or not config.delay_column
+
+
+def _with_late_labels(config: Config, data: RunData) -> RunData:
+    """Under OCL-PDS. Rows of period 0 whose labels come later are kept from the first model."""
+    dataset, split, protocol = data.dataset, data.dataset.split, config.protocol
+    own, due = own_periods(dataset), periods_due(dataset, protocol["label_delay"])
+    if not _takes_labels_at_once(config):
+        due = settled(own, due, due[due > own].min(initial=NEVER))
+    ids, periods = split.train[0], due[split.train[0]]
+    if protocol["reuse_heldout"]:
+        held = np.concatenate(split.heldout)
+        ids, periods = (
+            np.append(ids, held),
+            np.append(periods, released(due[held], protocol["window"])),
+        )
+    first, *late = by_period(ids, periods, len(split.train))
+    regression = (rows[due[rows] == 0] for rows in (split.regression_train, split.regression_test))
+    split = dataclasses.replace(
+        split,
+        train=[first, *split.train[1:]],
+        heldout=[np.setdiff1d(split.heldout[0], first), *split.heldout[1:]],
+        regression_train=next(regression),
+        regression_test=next(regression),
+        late=[first[:0], *late],
+    )
+    if not len(split.initial):
+        raise InputError(
+            "No label is known by the end of period 0, so there is nothing to train the initial "
+            "model on. Raise data.initial_periods."
+        )
+    delays = due - own if config.delay_column or dataset.due is not None else None
+    return data.but(dataset=dataclasses.replace(dataset, split=split), delays=delays)
+
+
 def _with_bounded_targets(config: Config, data: RunData) -> RunData:
     """Only labels that have been revealed have a say in what is wild."""
     from ocljax.data.encode.wild import bounded_targets  # It imports Arrow.
 
     y, first, feedback = data.dataset.y, data.dataset.split.initial, _feedback(config, data)
-    revealed = feedback.ids[: feedback.hidden_offsets[0]]
+    is_pds = config.protocol.entry.by_period
+    revealed = feedback.history if is_pds else feedback.ids[: feedback.hidden_offsets[0]]
     revealed = revealed[~np.isin(revealed, first)]
     others = np.setdiff1d(np.arange(len(y)), np.append(first, revealed))
     bounded = bounded_targets(y, first, np.append(revealed, others))

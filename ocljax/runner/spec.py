@@ -245,13 +245,16 @@ class Resolver:
         self._sections: dict[Any, Any] = {}
         self._views = Views()
 
+    def data(self, config: Config) -> RunData:
+        return self._data.get(config)
+
     def spec(self, config: Config, data: RunData | None = None) -> RunSpec:
         if resolve := config.method.entry.resolver:
             return pkgutil.resolve_name(resolve)(self, config, data)
         if (pair := (config.method.structure, config.protocol.structure)) not in self._accepted:
             _check_method_suits(config)
             self._accepted.add(pair)
-        data = data or self._data.get(config)
+        data = data or self.data(config)
         _check_batch_sizes(config, len(data.dataset.y))
         key = (data, config.data.text, config.protocol.text, config.metric, config.slices)
         if key not in self._sections:

@@ -185,10 +185,15 @@ class SweepJob:
         return [spec for spec in self.specs if spec.id not in self.done]
 
     def _align(self, specs: list[RunSpec]) -> None:
-        """Stored results may name the same data by an old path, or without newer settings.
+        """Stored results may name the same data by an old path, or lack newer settings.
 
         They would then be ranked apart from the new ones.
         """
+        for spec in (spec for spec in specs if spec.id in self.stored):
+            result, now = self.done[spec.id], spec.config.to_dict()
+            added = {key: now[key] | result.config[key] for key in ("protocol", "model", "method")}
+            if not all(len(part) == len(result.config[key]) for key, part in added.items()):
+                self.done[spec.id] = dataclasses.replace(result, config=result.config | added)
         found = [self.done[spec.id] for spec in specs]
         if any(result.config["data"] != found[0].config["data"] for result in found):
             data = {"data": specs[0].config.to_dict()["data"]}

@@ -78,12 +78,12 @@ def _check_arrays(
         raise InputError(f"With classes={classes}, y must hold whole numbers 0 to {classes - 1}.")
 
 
-def assemble(x: PyTree, y: np.ndarray, split: Split, task: Task) -> Stream:
-    """A stream of host arrays, with a regression's target standardised on period 0."""
+def assemble(
+    x: PyTree, y: np.ndarray, split: Split, task: Task, scaling: tuple[float, float] | None = None
+) -> Stream:
+    """A stream of host arrays. A regression's target is standardised, by default on period 0."""
     known = ~np.isnan(y)
-    mean, scale = 0.0, 1.0
-    if task.is_regression and len(split.initial):
-        mean, scale = mean_and_scale(y[split.initial])
+    mean, scale = scaling or scaling_of(y, split, task)
     targets = np.where(known, (y - mean) / scale, 0)
     return Stream(
         store=Store(x, targets.astype(np.float32 if task.is_regression else np.int32), known),
@@ -91,6 +91,7 @@ def assemble(x: PyTree, y: np.ndarray, split: Split, task: Task) -> Stream:
         heldout=_parts(split.heldout),
         regression=_parts([split.regression_train, split.regression_test]),
         spare=None if split.spare is None else _parts(split.spare),
+        late=None if split.late is None else _parts(split.late),
         initial_classes=np.isin(np.arange(task.outputs), y[split.initial]) | task.is_regression,
         target_mean=np.asarray(mean, np.float32),
         target_scale=np.asarray(scale, np.float32),
@@ -103,6 +104,11 @@ def assemble(x: PyTree, y: np.ndarray, split: Split, task: Task) -> Stream:
             regression_test=len(split.regression_test),
         ),
     )
+
+
+def scaling_of(y: np.ndarray, split: Split, task: Task) -> tuple[float, float]:
+    is_scaled = task.is_regression and len(split.initial)
+    return mean_and_scale(y[split.initial]) if is_scaled else (0.0, 1.0)
 
 
 def mean_and_scale(values: np.ndarray) -> tuple[float, float]:

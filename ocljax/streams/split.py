@@ -17,6 +17,8 @@ class Split:
         heldout_position: For held-out rows whose ids do not say when they fall: each one's place
             in the stream from 0 to 1, in the order of `heldout[1:]`.
         tasks: In a class-incremental scenario, the class numbers of each period after period 0.
+        late: For each period, rows whose labels join its own, though they are not scored in it:
+            those of period 0 that come late, and held-out ones that are trained on in the end.
     """
 
     train: list[np.ndarray]
@@ -26,6 +28,7 @@ class Split:
     spare: list[np.ndarray] | None = None
     heldout_position: np.ndarray | None = None
     tasks: list[np.ndarray] | None = None
+    late: list[np.ndarray] | None = None
 
     @property
     def initial(self) -> np.ndarray:

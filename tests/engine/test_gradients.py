@@ -10,6 +10,7 @@ import optax
 import pytest
 
 import ocljax
+from ocljax.config.methods import method_entry
 from ocljax.core.loops import fori_loop
 from ocljax.models.image.resnet import ResNet
 from ocljax.models.image.vision import image_factory
@@ -26,17 +27,17 @@ class Smooth(nn.Module):
         return nn.Dense(self.outputs)(jnp.tanh(nn.Dense(4)(x)))
 
 
-def assert_matches_differences(loss, parts):
+def assert_matches_differences(loss, parts, step=1e-6):
     """Along one random direction for each part."""
     rng = np.random.default_rng(0)
     parts = jax.tree.map(lambda x: jnp.asarray(x, float), parts)
     grads, loss = jax.jit(jax.grad(loss))(parts), jax.jit(loss)
     for name, part in parts.items():
         way = jax.tree.map(lambda x: rng.normal(size=x.shape), part)
-        up, down = (loss(parts | {name: optax.tree.add_scale(part, h, way)}) for h in (1e-6, -1e-6))
+        up, down = (loss(parts | {name: optax.tree.add_scale(part, h, way)}) for h in (step, -step))
         slope = float(optax.tree.vdot(grads[name], way))
         assert abs(slope) > 1e-6, name
-        assert slope == pytest.approx(float(up - down) / 2e-6, rel=1e-3), name
+        assert slope == pytest.approx(float(up - down) / 2 / step, rel=1e-3), name
 
 
 def slow(*parts):
@@ -77,7 +78,31 @@ def test_a_gradient_through_a_stream(make, name, task):
     weights = model.start(KEY, stream.example()).params
     with jax.enable_x64():
         parts = {"rate": 0.01, "momentum": 0.5, "setting": 0.3, "weights": weights}
-        assert_matches_differences(online_loss, parts)
+        # Pseudo-labels are kept in float32, which too small a step would not move.
+        assert_matches_differences(online_loss, parts, 1e-4 if name == "pseudo-labels" else 1e-6)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "name", ["mir", "a-gem", "rwalk", "polrs", "gss", "iwms", "er-ace", "slda"]
+)
+def test_other_methods_have_a_gradient(name):
+    stream, model = probe_stream("classification"), ocljax.from_linen(Smooth(3))
+
+    def online_loss(parts):
+        protocol = ocljax.realtime(
+            model, method_entry(name).factory(), optax.sgd(0.1), batch_size=4, memory=12
+        )
+        state = protocol.init(KEY, stream, ocljax.Weights(parts["weights"], {}))
+        history = protocol.run(state, stream)[1]
+        return history.loss[6:].sum()  # By then SLDA has seen every class.
+
+    weights = model.start(KEY, stream.example()).params
+    with jax.enable_x64():
+        # Features are kept in float32.
+        assert_matches_differences(
+            online_loss, {"weights": weights}, 1e-3 if name == "slda" else 1e-6
+        )
 
 
 @pytest.mark.slow

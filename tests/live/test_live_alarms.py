@@ -13,12 +13,13 @@ from ocljax import InputError
 from ocljax.core.metrics import METRICS
 from ocljax.core.task import Task
 from ocljax.data.encode.encoder import Encoder
-from ocljax.live.alarms import input_alarms, target_alarms
-from ocljax.live.columns import Column, measured_columns, measures
-from ocljax.live.estimate import confidence_alarms, estimate
-from ocljax.live.evidence import Evidence
+from ocljax.live.checks.alarms import input_alarms, target_alarms
+from ocljax.live.checks.estimate import confidence_alarms, estimate
+from ocljax.live.checks.evidence import Evidence
+from ocljax.live.checks.reference import Reference
 from ocljax.live.live_model import LiveModel
-from ocljax.live.reference import Reference
+from ocljax.live.storage.columns import Column, measured_columns, measures
+from ocljax.live.storage.records import FORMAT
 
 pytestmark = pytest.mark.xdist_group("live")
 
@@ -96,15 +97,16 @@ def test_monitor_ignores_labels_changes_nothing_and_exits_3_on_an_alarm(model, t
     assert contents(model.path) == before
 
 
-def test_a_released_folder_gains_the_checks_and_keeps_its_format(tmp_path):
+def test_a_released_folder_gains_the_checks_and_migrates_when_it_is_written(tmp_path):
     folder = shutil.copytree(Path(__file__).parent / "golden/format-1", tmp_path / "model")
     model, before = LiveModel(folder), strict_json((folder / "state.json").read_text())
     broken = batch(4).assign(a=lambda rows: rows.a * 100)
     assert not model.monitor(batch(4)).alarms
     assert named(model.update(broken).alarms) == named(model.history()[-1].alarms) != []
     after = strict_json((folder / "state.json").read_text())
-    assert after["history"][:-1] == before["history"]
-    assert after["history"][-1].keys() == before["history"][-1].keys()
+    assert after["format"] == FORMAT
+    for old, new in zip(before["history"], after["history"], strict=False):
+        assert old.items() <= new.items()
 
 
 def weather(month):
@@ -186,7 +188,8 @@ def test_the_estimate_follows_a_calibrated_model_onto_harder_rows():
     wide = estimate(known, alike.probabilities, (0.1, -0.1))
     assert wide.low == pytest.approx(same.score - 0.2, abs=0.01)
     flattered = estimate(known, alike.probabilities, [0.1] * 9)
-    assert flattered.score == pytest.approx(same.score - 0.09)
+    assert same.score == known.score
+    assert flattered.score == pytest.approx(same.score - 0.075)
 
 
 def test_the_estimate_survives_a_model_that_is_always_sure():
@@ -203,4 +206,4 @@ def test_the_report_shows_a_held_batch_and_keeps_users_text_as_text(model, tmp_p
     assert (status, page.count("data:image/svg+xml")) == (0, 2)
     assert "Batch 2 (&lt;b&gt;.csv), for a fault in the batch: Column &#39;shop&#39;" in page
     assert "<i>" not in page
-    assert f"{pd.Series(model.history()[1].online).accuracy:.1%}" in page
+    assert f"{pd.Series(model.history()[1].served).accuracy:.1%}" in page

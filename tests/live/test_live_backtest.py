@@ -62,7 +62,9 @@ def test_weights_and_online_scores_match(tmp_path, target, overrides):
     batches[2].loc[::2, target] = None
     batches[3] = batches[3].replace({"shop": {"south": "west"}})
     whole = written(pd.concat(batches), tmp_path / "all.csv")
-    (final,) = Runner().train([run_spec(config(whole, target), overrides)], states=True)
+    (final,) = Runner().train(
+        [run_spec(config(whole, target), overrides | {"protocol.reuse_heldout": True})], states=True
+    )
     backtest = make_result(final)
 
     first = config(written(batches[0], tmp_path / "first.csv"), target)

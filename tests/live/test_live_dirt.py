@@ -44,12 +44,12 @@ def test_ids_are_compared_exactly(tmp_path):
     assert pd.read_parquet(model.path / "batches/2/rows.parquet").row.tolist() == [1, 3, 5, 6]
 
 
-def test_a_folder_of_format_1_keeps_its_format_and_its_folded_ids(tmp_path):
+def test_a_folder_of_format_1_keeps_its_folded_ids(tmp_path):
     folder = shutil.copytree(Path(__file__).parent / "golden" / "format-1", tmp_path / "model")
     model, rows = LiveModel(folder), batch(4)
     model.update(rows.drop(columns="kind"), {"live.gate": False})
     assert model.label(rows.assign(id=rows.id.str.upper())).labelled == len(rows)
-    assert json.loads((folder / "state.json").read_text())["format"] == 1
+    assert json.loads((folder / "state.json").read_text())["folds_ids"]
     before, after = (
         json.loads((folder / f"versions/{n}/version.json").read_text()) for n in (2, 3)
     )

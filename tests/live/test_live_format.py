@@ -11,7 +11,7 @@ from live_data import batch, typed_batch
 
 from ocljax import InputError
 from ocljax.live.live_model import LiveModel
-from ocljax.live.records import FORMAT
+from ocljax.live.storage.records import FORMAT
 from ocljax.storage.arrays import filled
 
 GOLDEN = Path(__file__).parent / "golden"

@@ -7,8 +7,8 @@ from live_data import batch, copy_of_first_version, scrambled, written
 
 from ocljax.core.metrics import METRICS
 from ocljax.core.task import Task
-from ocljax.live import gate
-from ocljax.live.evidence import Evidence
+from ocljax.live.checks import gate
+from ocljax.live.checks.evidence import Evidence
 from ocljax.live.live_model import LiveModel
 from ocljax.live.wording import sentences
 

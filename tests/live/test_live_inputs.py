@@ -100,6 +100,15 @@ def test_images_with_a_users_own_model(tmp_path):
     assert list(predicted.prediction) == [name.partition("/")[0] for name in predicted.image]
     assert len(predicted) == 20
 
+    answer = model.predict_json('{"Image": "red/1.png"}', images=later)
+    assert answer["rows"][0]["prediction"] == "red"
+    outside = pictures(tmp_path / "outside", 1) / "red/1.png"
+    for path in (outside, "../outside/red/1.png"):
+        with pytest.raises(InputError, match="outside the folder"):
+            model.predict_json(json.dumps({"IMAGE": str(path)}), images=later)
+    with pytest.raises(InputError, match="folder that holds them"):
+        model.predict_json(json.dumps({"image": str(outside)}))
+
     dark = pictures(tmp_path / "dark", 3)
     assert not model.monitor(dark).alarms
     for file in dark.glob("*/*.png"):

@@ -13,8 +13,8 @@ from live_data import batch, config, contents, copy_of_first_version, scrambled,
 from tiny import cli, write_config
 
 from ocljax import InputError
-from ocljax.live import state_folder
 from ocljax.live.live_model import LiveModel
+from ocljax.live.storage import folder as state_folder
 
 pytestmark = pytest.mark.xdist_group("live")
 
@@ -132,21 +132,42 @@ def test_recover_finds_every_version_and_batch(model, tmp_path, copy):
     assert cli("history", "--state", model.path)[0] == 0
 
 
-@pytest.mark.parametrize("kept", [0.5, 0])
-def test_a_released_folder_is_recovered_from_its_remains_or_its_config(tmp_path, kept):
+def test_a_folder_of_format_1_is_recovered_with_its_config(tmp_path):
     state = shutil.copytree(GOLDEN / "format-1", tmp_path / "model") / "state.json"
     text, expected = state.read_text(), LiveModel(state.parent).predict(GOLDEN / "format-1.csv")
-    state.write_text(text[: int(kept * len(text))])
-    given = []
-    if not kept:
-        settings = json.loads(text)["config"]
-        with pytest.raises(InputError, match="lost its config"):
-            LiveModel.recover(state.parent)
-        with pytest.raises(InputError, match="do not fit"):
-            LiveModel.recover(state.parent, settings | {"model": "linear"})
-        given = [write_config(tmp_path / "config.yaml", settings)]
-    assert cli("recover", "--state", state.parent, *given)[0] == 0
+    state.write_text(text[: len(text) // 2])
+    settings = json.loads(text)["config"]
+    with pytest.raises(InputError, match="lost its config"):
+        LiveModel.recover(state.parent)
+    with pytest.raises(InputError, match="do not fit"):
+        LiveModel.recover(state.parent, settings | {"model": "linear"})
+    given = write_config(tmp_path / "config.yaml", settings)
+    assert cli("recover", "--state", state.parent, given)[0] == 0
     model = LiveModel(state.parent)
     pd.testing.assert_frame_equal(model.predict(GOLDEN / "format-1.csv"), expected)
     assert [event.action for event in model.history()] == ["init", "update", "label"]
-    assert (json.loads(state.read_text())["format"], model.rollback().version) == (1, 1)
+    assert (json.loads(state.read_text())["folds_ids"], model.rollback().version) == (True, 1)
+
+
+@pytest.mark.parametrize("body", ['"{}"', '["{}"]', "{}", "", "null", "[[1]]"])
+def test_a_request_is_never_taken_for_a_path(model, tmp_path, body):
+    path = written(batch(1), tmp_path / "rows.csv")
+    with pytest.raises(InputError, match=r"A request is a row|not JSON"):
+        model.predict_json(body.replace("{}", path))
+
+
+def test_pruning_keeps_what_serves_and_what_the_next_step_needs(model, tmp_path):
+    for number in (1, 2, 3):
+        model.update(batch(number))
+    model.update(batch(4).drop(columns="kind"))
+    twin, history = LiveModel(shutil.copytree(model.path, tmp_path / "twin")), model.history()
+    status, out, _ = cli("prune", "--state", model.path, "--keep", 1, "--json")
+    pruned = json.loads(out)["pruned"]
+    assert status == 0
+    assert set() < set(pruned) <= {1, 2}
+    assert not (model.path / f"versions/{pruned[0]}/weights.safetensors").exists()
+    assert (model.history(), model.prune(1)) == (history, [])
+    with pytest.raises(InputError, match="pruned"):
+        model.rollback(pruned[0])
+    assert model.label(batch(4)).status == twin.label(batch(4)).status == "promoted"
+    pd.testing.assert_frame_equal(model.predict(batch(9)), twin.predict(batch(9)))

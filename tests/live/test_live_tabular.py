@@ -45,7 +45,7 @@ def test_it_is_the_backtest(model, tmp_path):
     events = [model.update(weekly(number)) for number in range(1, 5)]
     assert [event.status for event in events] == ["promoted"] * 4
     whole = written(pd.concat(map(weekly, range(5))), tmp_path / "all.csv")
-    online = ocljax.run(config(whole)).curves["online"]
+    online = ocljax.run(config(whole), {"protocol.reuse_heldout": True}).curves["online"]
     np.testing.assert_allclose([event.online["mae"] for event in events], online, rtol=1e-3)
     assert online[-1] < 5
 

@@ -1,11 +1,13 @@
+import shutil
+
 import numpy as np
 import pandas as pd
 import pytest
 from live_data import batch, config, contents, copy_of_first_version, scrambled, weights, written
 
 from ocljax import InputError
-from ocljax.live import retained, state_folder
 from ocljax.live.live_model import LiveModel
+from ocljax.live.storage import folder as state_folder
 from ocljax.storage.locks import locked
 
 pytestmark = pytest.mark.xdist_group("live")
@@ -183,13 +185,12 @@ def test_late_labels_are_learned_and_then_replayed(model, twin):
 def test_only_new_or_changed_late_labels_are_learned(tmp_path):
     model = copy_of_first_version(tmp_path / "model", "size")
     rows = batch(1)
-    with pytest.raises(InputError, match="No labelled row"):
-        model.label(batch(0))
+    assert model.label(batch(0)).status == "duplicate"
     model.update(rows.assign(size=rows["size"].where(rows.index < 150)))
     changed = rows.assign(size=rows["size"] + (rows.index < 3))
     counts = [model.label(each).labelled for each in (rows, changed, rows, changed, changed)]
     assert counts == [50, 3, 3, 3, None]
-    assert any("count twice" in note for note in model.update(rows).notes)
+    assert model.update(rows).labelled == 3
 
 
 def test_scrambled_late_labels_are_held_back_too(model, twin):
@@ -201,15 +202,12 @@ def test_scrambled_late_labels_are_held_back_too(model, twin):
     assert weights(model) == weights(twin)
 
 
-def test_an_update_reads_no_batch_that_has_left_the_window(model, monkeypatch):
-    for number in range(1, 5):
-        model.update(batch(number), {"live.gate": False})
-    read, original = [], retained.read_inputs
-    monkeypatch.setattr(
-        retained, "read_inputs", lambda *given: read.append(given[1]) or original(*given)
-    )
-    model.update(batch(5))
-    assert read == [0, 3, 4, 5]
+def test_an_update_needs_no_batch_that_is_long_past(model):
+    for number in range(1, 9):
+        model.update(batch(number, 40), {"live.gate": False})
+    shutil.rmtree(model.path / "batches/1")
+    assert model.update(batch(9)).status == "promoted"
+    assert [event.served_rows for event in model.history()[1:3]] == [None, 40]
 
 
 def test_a_prediction_depends_on_its_own_row_alone(model):

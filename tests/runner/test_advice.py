@@ -168,3 +168,28 @@ def test_it_takes_a_table_and_leaves_others_files_alone(advised, tmp_path):
     assert "No file" in cli("advise", tmp_path / "absent.xlsx", "data.target=y")[2]
     (tmp_path / "best.yaml").write_text(yaml.safe_dump({"mine": 1}))
     assert "another --out" in cli("advise", advised[0] / "c.yaml", "--out", tmp_path)[2]
+
+
+def test_labels_that_come_to_depend_on_an_input_are_drift():
+    rng = np.random.default_rng(0)
+    x, known = rng.normal(size=(1200, 2)), np.ones(200, bool)
+    noise, guesses = rng.integers(2, size=(2, 1200))
+
+    def chance(y):
+        periods = np.arange(1200).reshape(6, 200)
+        return chance_of_no_drift([Scored(i, guesses[i], y[i], known, Task(2)) for i in periods], x)
+
+    assert chance(np.where(np.arange(1200) < 600, noise, x[:, 0] > 0)) < 0.01 < chance(noise)
+
+
+def test_the_promise_counts_the_gate_and_late_labels_and_guessing_knows_the_series(tmp_path):
+    frame = turning().assign(shop=[*"abcd"] * (ROWS // 4))
+    frame["y"] += 20 * frame.shop.map({"a": 0, "b": 1, "c": 2, "d": 3})
+    frame.loc[800:899, "a"] *= 100
+    config = config_for(frame, tmp_path) | {"protocol": {"label_delay": 1}}
+    gated, ungated = (ocljax.advise(config, {"live.gate": gate}) for gate in (True, False))
+    assert (gated.held[0], ungated.held) == (8, [])
+    assert "gate, which holds back" in str(gated)
+    same = np.equal(gated.options["chosen"].curve, ungated.options["chosen"].curve)
+    assert same.tolist() == [period <= 8 for period in gated.periods]
+    assert gated.options["guessing"].score < 2 < np.mean(abs(frame.y - frame.y.mean()))

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from ocljax.core.host_rows import HostRows
+from ocljax.data.encode.series import recent_sums
 
 if TYPE_CHECKING:
     from ocljax.data.encode.basis import TabularRows
@@ -66,28 +67,20 @@ def label_history(
         labels = 2 * ((y[labelled, None] == shown) - 1 / classes)
     # On this grid running sums are exact, so a later label cannot change even a rounding.
     labels = np.round(labels.astype(float) * _GRID) / _GRID
-    parts = _means(labels, 0, counts, _WINDOWS)
+
+    def means(series: np.ndarray, windows: tuple[int, ...]) -> list[np.ndarray]:
+        each = (recent_sums(series, labelled, labels, counts, window) for window in windows)
+        return [sums / np.maximum(found, 1) for sums, found in each]
+
+    parts = means(np.zeros(len(counts), np.int64), _WINDOWS)
     for codes in x.codes.T[: _MOST_COLUMNS // len(_CATEGORY_WINDOWS) // max(labels.shape[1], 1)]:
-        # Sorted by category and then by arrival, each category's labels are one stretch.
-        order, stride = np.argsort(codes[labelled], kind="stable"), np.int64(len(labelled) + 1)
-        keys, own = codes[labelled][order] * stride + order, codes * stride
-        first, stop = keys.searchsorted(own), keys.searchsorted(own + counts)
-        parts += _means(labels[order], first, stop, _CATEGORY_WINDOWS)
+        parts += means(codes.astype(np.int64), _CATEGORY_WINDOWS)
     last, has_last = np.append(0, labelled)[counts], (counts > 0)[:, None]
     gap = np.log(np.maximum(places - places[last], 1) / arrivals.usual_gap)
     # How a number has moved since the last label says how that label is out of date.
     z = np.arcsinh(x.z[:, _slow_columns(x.z[fitting])])
     parts += [has_last * np.arcsinh(2 * part) for part in (gap[:, None], z - z[last])]
     return np.concatenate(parts, 1, dtype=np.float32)
-
-
-def _means(
-    labels: np.ndarray, first: np.ndarray | int, stop: np.ndarray, windows: tuple[int, ...]
-) -> list[np.ndarray]:
-    """For each window, the mean of that many last of `labels[first:stop]`."""
-    sums = np.concatenate([np.zeros((1, labels.shape[1])), labels.cumsum(0)])
-    starts = (np.maximum(stop - window, first) for window in windows)
-    return [(sums[stop] - sums[start]) / np.maximum(stop - start, 1)[:, None] for start in starts]
 
 
 def _slow_columns(z: np.ndarray) -> np.ndarray:

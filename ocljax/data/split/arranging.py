@@ -59,6 +59,7 @@ class Arranged:
     groups: Groups | None = None
     notes: list[str] = field(default_factory=list)
     moments: np.ndarray | None = None
+    ages: np.ndarray | None = None
 
     @property
     def fitting_rows(self) -> np.ndarray:
@@ -83,6 +84,8 @@ class Arranged:
             times=self._dates(),
             moments=self.moments,
             column=self.rows.frame.strings,
+            frame=self.rows.frame,
+            ages=self.ages,
         )
 
     def _dates(self) -> np.ndarray | None:
@@ -114,7 +117,10 @@ def arrange(request: Request, rows: Labelled, cutting: Cutting) -> Arranged:
         return without_stub(numbers, notes)
 
     cut = _cut(request, rows, cutting, periods, count, moments)
-    return Arranged(rows, order, cut, {"period": length}, notes=notes, moments=moments)
+    ages = None
+    if request.by_period and (merged := cutting.initial_periods - 1):
+        ages = np.maximum(merged - period_numbers(count, times, length, 1, None, moments), 0)
+    return Arranged(rows, order, cut, {"period": length}, notes=notes, moments=moments, ages=ages)
 
 
 def _cut(

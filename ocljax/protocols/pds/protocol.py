@@ -21,12 +21,12 @@ from ocljax.core.metrics import METRICS, Metric
 from ocljax.core.model import Model, Weights
 from ocljax.core.pools import Pools, Span
 from ocljax.core.randomness import fold
-from ocljax.core.rows import PADDING, Array, Index, Scalar, ceil_div, namespace
-from ocljax.core.settings import Share, Size, checked
+from ocljax.core.rows import PADDING, Array, Index, Scalar, ceil_div, lookup, namespace
+from ocljax.core.settings import Count, Share, Size, checked
 from ocljax.core.stream import Stream
 from ocljax.core.trees import narrowed
 from ocljax.protocols.epochs import EpochChunk, most_chunks, phase_length, plan_epochs, run_epochs
-from ocljax.protocols.feedback import Feedback, reveal
+from ocljax.protocols.feedback import Feedback, as_periods_end, fixed_delay, reveal
 from ocljax.protocols.loop import Steps, run_steps
 from ocljax.protocols.memory import Memory, rule_for
 from ocljax.protocols.metrics import Scored
@@ -103,12 +103,19 @@ class PDS(OnlineProtocol):
     window: int
     capacity: int | None
     rule: Eviction | MemoryRule
+    label_delay: int | str = 0
 
     def length(self, stream: Stream) -> int:
         return stream.periods
 
     def prepare(self, seed: Array, stream: Stream) -> Prepared:
-        return {"feedback": reveal_periods(stream, self.alpha, seed), "seed": seed}
+        feedback = reveal_periods(stream, self.alpha, seed)
+        delay = fixed_delay(self.label_delay, stream)
+        if delay or stream.delays is not None or stream.late:
+            known, lane = stream.store.known, fold(seed, 4)
+            late = reveal(stream.late, known, self.alpha, lane) if stream.late else None
+            feedback = as_periods_end(feedback, late, stream, delay)
+        return {"feedback": feedback, "seed": seed}
 
     def start(self, stream: Stream, weights: Weights, seed: Array) -> PDSState:
         state = PDSState(
@@ -217,7 +224,7 @@ class PDS(OnlineProtocol):
         return state._replace(**chunk.after), report(learning)
 
     def updates(self, stream: Stream) -> int:
-        feedback = reveal_periods(stream, self.alpha, np.uint32(0))
+        feedback = self.prepare(np.uint32(0), stream)["feedback"]
         periods = np.arange(1, stream.periods + 1)
         pools = self.pools(periods, feedback, stream)
         if self._remembering and self.capacity is not None:
@@ -294,12 +301,13 @@ class PDS(OnlineProtocol):
         return state.period - 1
 
     def _rows_seen(self, state: PDSState, longer: Stream) -> Array:
-        # By the larger count, so that a period which has grown or shrunk is noticed.
-        before = (
-            state.feedback.revealed(0, state.period).size
-            + state.feedback.hidden(0, state.period).size
-        )
-        return jnp.maximum(before, longer.train.span(0, state.period).size)
+        return longer.train.span(0, state.period).size
+
+    def _first_state(self, seed: Array, stream: Stream, weights: Weights) -> PDSState:
+        """A row's hash also holds its period's size, which must not change."""
+        state, offsets = super()._first_state(seed, stream, weights), stream.train.offsets
+        period = jnp.searchsorted(offsets, jnp.arange(len(state.digest)), side="right") - 1
+        return state._replace(digest=fold(state.digest, lookup(jnp.diff(offsets), period)))
 
     def _resumed(self, state: PDSState, fresh: PDSState, longer: Stream) -> PDSState:
         guesses, memory = grown((state.guesses, state.memory), (fresh.guesses, fresh.memory))
@@ -312,6 +320,8 @@ class PDS(OnlineProtocol):
         recent = self.capacity or extent.initial + self.window * extent.longest_period
         sizes = dict.fromkeys(("new", "unlabelled", "newest"), extent.longest_period)
         sizes |= {"recent": min(recent, rows), "past": rows, "regression": extent.initial}
+        if stream.delays is not None or stream.late:  # Any number of labels may come at once.
+            sizes |= dict.fromkeys(("new", "recent", "past"), len(stream.store.y))
         trainers = [self.trainer, *([self._labelling.virtual] if self._labelling else [])]
         if isinstance(most := most_chunks(trainers, sizes | {"pending": 0}), str):
             return most
@@ -375,6 +385,7 @@ def pds(
     schedule: Schedule | None = None,
     alpha: Share = 0.5,
     window: Size = 3,
+    label_delay: Count | str = 0,
     memory: Size | None = None,
     eviction: Eviction | None = None,
     loss: Any = None,
@@ -396,6 +407,8 @@ def pds(
         schedule: Maps the share of a period's steps that are done to a factor on the rate.
         alpha: The share of each period's labels that is revealed.
         window: How many periods count as recent.
+        label_delay: The labels of period t are learned from in period t + label_delay. In a config
+            it may name a column of dates. `stream.delayed(delays)` gives each row its own delay.
         memory: The most rows that are kept. They then take the place of the recent and the past
             periods' rows in every draw. By default storage is unlimited.
         eviction: What a full memory forgets, in place of the method's own choice.
@@ -409,4 +422,4 @@ def pds(
         raise InputError("protocol.eviction needs a bounded memory. Set protocol.memory too.")
     objective = {"loss": loss, "class_weight": read_class_weight(class_weight)}
     trainer = Trainer(model, method, optimizer, batch_size, schedule, **objective)
-    return PDS(trainer, alpha, window, memory, rule_for(method, eviction))
+    return PDS(trainer, alpha, window, memory, rule_for(method, eviction), label_delay)

@@ -32,7 +32,8 @@ class Remembering:
         payload = self.trainer.blank_payload(stream, learning.train, learning.extra, rows)
         if self.capacity is None:
             return Memory(None, None, payload, jnp.int32(0))
-        memory = empty_memory(self.rule, min(self.capacity, len(stream.train.ids)))
+        most = max(len(stream.train.ids), rows if stream.late else 0)
+        memory = empty_memory(self.rule, min(self.capacity, most))
         return memory._replace(payload=payload, offered=jnp.int32(0))
 
     def over(self, pools: Pools, ids: Array, offered: Array) -> Pools:

@@ -24,7 +24,7 @@ from ocljax.core.rows import PADDING, Array, Batch, Index, Scalar, ceil_div, loo
 from ocljax.core.settings import Count, Ratio, Share, Size, checked
 from ocljax.core.stream import Parts, Stream
 from ocljax.core.trees import all_finite
-from ocljax.protocols.feedback import as_they_arrive, reveal
+from ocljax.protocols.feedback import as_they_arrive, fixed_delay, reveal
 from ocljax.protocols.loop import kept_if, masks_steps, run_steps
 from ocljax.protocols.memory import Memory, empty_memory, rule_for
 from ocljax.protocols.metrics import Scored
@@ -91,11 +91,7 @@ class Realtime(OnlineProtocol):
         )
         if stream.delays is not None:
             feedback = as_they_arrive(feedback, stream.delays, size)
-        elif self.delay_column:
-            raise InputError(
-                f"label_delay names the column '{self.delay_column}', but this stream has no "
-                "delays. Give them with stream.delayed(delays)."
-            )
+        fixed_delay(self.delay_column or 0, stream)
         table = self._timetable(stream)
         # A padded stream has room for more jobs, which do nothing.
         spare = len(job_numbers(room, self.complexity, self.label_delay)) - len(table.batch)

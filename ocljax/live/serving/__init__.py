@@ -1,0 +1,1 @@
+"""Predictions, and the scores of those that were served."""

@@ -1,0 +1,57 @@
+"""Keeping the serving version in memory between calls."""
+
+import threading
+from pathlib import Path
+
+from ocljax.live.serving.predicting import Predictor
+from ocljax.live.storage.folder import COPY, STATE, StateFolder, read_folder
+from ocljax.live.storage.settings import Overrides
+
+_KEPT = 4
+
+
+class Serving:
+    """The folder as last read, which is read again once its state changes, unless it is pinned."""
+
+    def __init__(self, path: Path, pinned: bool) -> None:
+        self._path, self._pinned = path, pinned
+        self._lock = threading.RLock()
+        self._predictors: dict[str, Predictor] = {}
+        self.refresh()
+
+    def __reduce__(self) -> tuple[type, tuple[Path, bool]]:
+        """Another process gets the path, and reads the folder for itself."""
+        return Serving, (self._path, self._pinned)
+
+    def refresh(self) -> StateFolder:
+        with self._lock:
+            # The stamp is taken first, so that a change in between is seen by the next call.
+            stamp = self._stamp_now()
+            self._folder, self._stamp = read_folder(self._path), stamp
+            self._predictors.clear()
+            return self._folder
+
+    def folder(self) -> StateFolder:
+        with self._lock:
+            is_current = self._pinned or self._stamp == self._stamp_now()
+            return self._folder if is_current else self.refresh()
+
+    def predictor(self, overrides: Overrides) -> Predictor:
+        key = repr(dict(overrides or {}))
+        with self._lock:
+            folder = self.folder()
+            if key not in self._predictors:
+                if len(self._predictors) >= _KEPT:
+                    self._predictors.clear()
+                self._predictors[key] = Predictor(folder, overrides)
+            return self._predictors[key]
+
+    def _stamp_now(self) -> tuple[int, ...]:
+        """Each change replaces the file with a longer one."""
+        for name in (STATE, COPY):
+            try:
+                found = (self._path / name).stat()
+            except OSError:
+                continue
+            return found.st_ino, found.st_size, found.st_mtime_ns
+        return ()
