@@ -5,19 +5,34 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from river import compose, forest, imblearn, linear_model, optim, preprocessing, tree
+from river import (
+    compose,
+    ensemble,
+    forest,
+    imblearn,
+    linear_model,
+    neighbors,
+    optim,
+    preprocessing,
+    tree,
+)
 
 from benchmarks.recipe.streams import BATCH, Stream
 
-_SCALING_ROWS = 256
+_SCALING_ROWS, _MOST_ROWS_FOR_NEIGHBOURS = 256, 5000
 
 
 def models(stream: Stream) -> list[str]:
-    """A regression's leaves hold linear models, which scaling sometimes helps."""
-    return ["forest", "wide forest", "tree", "linear", *["scaled forest"] * stream.is_regression]
+    """Searching for neighbours in Python is too slow for a long stream."""
+    if stream.is_regression:
+        return ["linear", "tree", "forest", "wide forest"]
+    y = stream.rows()[stream.target]
+    names = ["linear", "tree", "forest", "wide forest", "bagging"]
+    names += ["ALMA"] * (y.nunique() == 2 and stream.metric != "roc_auc")
+    return names + ["neighbours"] * (len(y) <= _MOST_ROWS_FOR_NEIGHBOURS)
 
 
-def _model(stream: Stream, name: str, nominal: list[str], seed: int) -> Any:
+def _model(stream: Stream, name: str, nominal: list[str], classes: int, seed: int) -> Any:
     """At river's defaults, except that a wide forest's splits try more of the features."""
     trees = {"nominal_attributes": nominal, "seed": seed}
     encoder = compose.Discard(*nominal) | preprocessing.StandardScaler()
@@ -28,43 +43,47 @@ def _model(stream: Stream, name: str, nominal: list[str], seed: int) -> Any:
         linear = linear_model.LinearRegression(optim.SGD(0.003), optim.losses.Huber())
         return {
             "forest": forest.ARFRegressor(**trees),
-            "scaled forest": forest.ARFRegressor(**trees),
             "wide forest": forest.ARFRegressor(max_features=0.6, leaf_prediction="mean", **trees),
             "tree": tree.HoeffdingAdaptiveTreeRegressor(**trees),
             "linear": encoder | preprocessing.TargetStandardScaler(linear),
         }[name]
+    linear = linear_model.LogisticRegression() if classes == 2 else linear_model.SoftmaxRegression()
+    member = tree.HoeffdingTreeClassifier(nominal_attributes=nominal)
     model = {
         "forest": forest.ARFClassifier(**trees),
         "wide forest": forest.ARFClassifier(max_features=0.6, **trees),
         "tree": tree.HoeffdingAdaptiveTreeClassifier(**trees),
-        "linear": encoder | linear_model.LogisticRegression(),
+        "bagging": ensemble.LeveragingBaggingClassifier(member, seed=seed),
+        "linear": encoder | linear,
+        "ALMA": encoder | linear_model.ALMAClassifier(),
+        "neighbours": encoder | neighbors.KNNClassifier(engine=neighbors.LazySearch(1000)),
     }[name]
-    if stream.metric == "accuracy":
+    if stream.metric != "balanced_accuracy":
         return model
     return imblearn.RandomUnderSampler(model, {False: 0.5, True: 0.5}, seed=seed)
 
 
 def learn(
-    stream: Stream, name: str, seed: int, warmup: int, history: np.ndarray | None
+    stream: Stream, name: str, seed: int, warmup: int, x: pd.DataFrame
 ) -> tuple[float, float]:
-    """The score after the warm-up, and the seconds spent predicting and learning.
-
-    Args:
-        history: The label history that ocljax reads. With it, the calendar is given too.
-    """
+    """The score after the warm-up, and the seconds spent predicting and learning."""
     rows = stream.rows()
-    x = stream.features(rows, calendar=history is not None)
-    if stream.is_regression and name in ("scaled forest", "tree"):
+    if stream.is_regression and name in ("forest", "tree"):  # Their leaves hold linear models.
         numbers = x.select_dtypes("number")
         first = numbers[:_SCALING_ROWS]
-        x[numbers.columns] = (numbers - first.mean()) / first.std().where(lambda std: std > 1e-9, 1)
-    if stream.is_regression:
-        x = pd.get_dummies(x, dtype=float)
-    if history is not None:
-        x = x.join(pd.DataFrame(history, dtype=float).add_prefix("history "))
-    model = _model(stream, name, list(x.select_dtypes("category")), seed)
+        scaled = (numbers - first.mean()) / first.std().where(lambda std: std > 1e-9, 1)
+        x = pd.get_dummies(x.assign(**scaled), dtype=float)
+    classes = rows[stream.target].nunique()
+    model = _model(stream, name, list(x.select_dtypes("category")), classes, seed)
     cells = [{k: v for k, v in row.items() if v == v} for row in x.to_dict("records")]
-    y = rows[stream.target].astype(float if stream.is_regression else bool).tolist()
+    kind = float if stream.is_regression else bool if classes == 2 else int
+    y = rows[stream.target].astype(kind).tolist()
+
+    def predict(row: dict) -> Any:
+        if stream.metric == "roc_auc":
+            return model.predict_proba_one(row).get(True, 0)
+        return model.predict_one(row) or 0
+
     for row in range(warmup):
         model.learn_one(cells[row], y[row])
     # As in ocljax, a label comes once every row of its time has been predicted.
@@ -73,7 +92,7 @@ def learn(
     predicted, began = [], time.perf_counter()
     for start in range(warmup, len(y), BATCH):
         stop = min(start + BATCH, len(y))
-        predicted += [model.predict_one(row) or 0 for row in cells[start:stop]]
+        predicted += map(predict, cells[start:stop])
         for row in range(known[start], known[stop]):
             model.learn_one(cells[row], y[row])
     return stream.score(predicted, y[warmup:]), time.perf_counter() - began

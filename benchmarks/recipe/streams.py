@@ -73,8 +73,8 @@ class Stream:
         if not (calendar and self.time):
             return x
         dates = pd.to_datetime(rows[self.time]).dt
-        angle = 2 * np.pi * dates.day_of_year / 365.2425
-        x = x.assign(in_week=dates.day_of_week, year_sin=np.sin(angle), year_cos=np.cos(angle))
+        days = (dates.normalize() - dates.normalize().min()).dt.days
+        x = x.assign(in_week=dates.day_of_week, in_year=dates.day_of_year, since_start=days)
         return x.assign(in_day=dates.hour + dates.minute / 60) if dates.hour.any() else x
 
     def score(self, predicted: np.ndarray, actual: np.ndarray) -> float:
@@ -83,7 +83,7 @@ class Stream:
         if self.is_regression:
             return float(np.abs(predicted - actual).mean())
         if self.metric == "roc_auc":
-            return float(roc_auc_score(actual, predicted))
+            return float(roc_auc_score(actual, predicted)) if np.ptp(actual) else np.nan
         hits = pd.Series(predicted == actual)
         return float((hits if self.metric == "accuracy" else hits.groupby(actual).mean()).mean())
 

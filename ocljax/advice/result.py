@@ -78,11 +78,15 @@ class Advice:
 
     @property
     def updating_helps(self) -> bool | None:
-        """None if it probably does. A change late in the stream gives a wide interval."""
+        """None if it probably does.
+
+        A change late in the stream gives a wide interval, and the gate delays its gain.
+        """
         gain = self.options["frozen"].loss
         if gain.low > 0:
             return True
-        return None if self.drifts and gain.mean > _PROBABLE * (gain.high - gain.mean) else False
+        is_probable = self.held or gain.mean > _PROBABLE * (gain.high - gain.mean)
+        return None if self.drifts and is_probable else False
 
     @property
     def every(self) -> int | None:

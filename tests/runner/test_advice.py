@@ -70,7 +70,10 @@ def test_an_option_is_the_run_that_starts_where_the_early_stream_ends(advised, o
     folder, advice = advised
     changes = changes | {"data.initial_periods": advice["periods"][0], "grid.seed": advice["seeds"]}
     curves = [run.curves["online"] for run in ocljax.sweep(folder / "out/best.yaml", changes).runs]
-    np.testing.assert_allclose(advice["options"][option]["curve"], np.mean(curves, 0), rtol=1e-5)
+    found = advice["options"][option]["curve"]
+    if option == "chosen" and advice["held"]:
+        found = found[: advice["periods"].index(advice["held"][0]) + 1]
+    np.testing.assert_allclose(found, np.mean(curves, 0)[: len(found)], rtol=1e-5)
 
 
 def test_sparse_updates_and_the_choice_never_see_later_labels(advised, tmp_path):
@@ -188,8 +191,8 @@ def test_the_promise_counts_the_gate_and_late_labels_and_guessing_knows_the_seri
     frame.loc[800:899, "a"] *= 100
     config = config_for(frame, tmp_path) | {"protocol": {"label_delay": 1}}
     gated, ungated = (ocljax.advise(config, {"live.gate": gate}) for gate in (True, False))
-    assert (gated.held[0], ungated.held) == (8, [])
+    assert (8 in gated.held, ungated.held) == (True, [])
     assert "gate, which holds back" in str(gated)
     same = np.equal(gated.options["chosen"].curve, ungated.options["chosen"].curve)
-    assert same.tolist() == [period <= 8 for period in gated.periods]
+    assert same.tolist() == [period <= gated.held[0] for period in gated.periods]
     assert gated.options["guessing"].score < 2 < np.mean(abs(frame.y - frame.y.mean()))

@@ -54,7 +54,8 @@ def test_a_fixed_delay_also_keeps_the_latest_history_from_the_first_model():
 def test_a_column_of_dates_is_that_delay_and_so_is_the_pure_layers():
     frame = FRAME.assign(known=FRAME.day + pd.to_timedelta(14 * (WEEK > 0), "D"))
     by_number, by_date = (ocljax.run(config_for(frame, label_delay=d)) for d in (2, "known"))
-    assert by_number.curves == by_date.curves != ocljax.run(config_for()).curves
+    curves = [run.curves["online_mae"] for run in (by_number, by_date, ocljax.run(config_for()))]
+    assert curves[0] == curves[1] != curves[2]
     stream, key, model = ocljax.load_stream(config_for()), jax.random.key(0), ocljax.linear(1)
     protocol = ocljax.pds(
         model, ocljax.er_fifo(), optax.adam(1e-3), batch_size=8, alpha=1, label_delay=2

@@ -47,7 +47,7 @@ class Trial:
     candidate: Scorer | None
 
     def judged(self, event: Event) -> Event:
-        """A bad batch makes a bad candidate, so only a sound batch leaves the candidate to blame."""
+        """A bad batch makes a bad candidate, so the batch is judged first."""
         alarms = self._batch_alarms()
         if self.version.encoder.inputs.kind != "table" and self._whole.score is not None:
             # A new topic or camera that the model still copes with is drift, and is to be learned.
