@@ -29,6 +29,8 @@ from .core.settings import checked as checked
 from .core.stream import Stream as Stream
 from .data.sources.tfds import from_tfds as from_tfds
 from .data.sources.wilds import from_wilds as from_wilds
+from .estimators.estimators import OnlineClassifier as OnlineClassifier
+from .estimators.estimators import OnlineRegressor as OnlineRegressor
 from .live.live_model import LiveModel as LiveModel
 from .methods.a_gem import a_gem as a_gem
 from .methods.class_means import ncm as ncm

@@ -2,46 +2,56 @@
 
 import argparse
 import statistics
+from pathlib import Path
 
 from rich.console import Console
 from rich.table import Table
 
-from benchmarks.recipe.compare import Entry, scores, seconds
+from benchmarks.recipe.compare import Entry, Peers, ours, seconds
 from benchmarks.recipe.streams import STREAMS
+
+_PARTS = ("tabular", "lightgbm", "river", "seconds")
 
 
 def _cell(entry: Entry) -> str:
     """A median of times, or a mean of scores, with their standard deviation."""
     middle = (statistics.median if entry.table == "Seconds" else statistics.mean)(entry.values)
     spread = f" ± {statistics.stdev(entry.values):.2g}" if len(entry.values) > 1 else ""
-    return f"{middle:.4g}{spread}" + (f" ({entry.variant})" if entry.variant else "")
+    return f"{middle:.5g}{spread}" + (f" ({entry.variant})" if entry.variant else "")
 
 
-def show(entries: list[Entry], streams: list[str]) -> None:
+def show(entries: list[Entry]) -> None:
     tables: dict[str, dict[str, dict[str, str]]] = {}
     for entry in entries:
-        tables.setdefault(entry.table, {}).setdefault(entry.row, {})[entry.stream] = _cell(entry)
+        tables.setdefault(entry.table, {}).setdefault(entry.stream, {})[entry.column] = _cell(entry)
     for title, rows in tables.items():
-        table = Table(title, *(f"{name}, {STREAMS[name].metric}" for name in streams))
-        for row, cells in rows.items():
-            table.add_row(row, *(cells.get(name, "") for name in streams))
+        table = Table(title, *next(iter(rows.values())))
+        for stream, cells in rows.items():
+            table.add_row(stream, *cells.values())
         Console(width=130).print(table)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--streams", nargs="+", default=list(STREAMS), choices=list(STREAMS))
-    parser.add_argument("--only", choices=("scores", "seconds"), help="by default, both")
+    parser.add_argument("--only", nargs="+", default=_PARTS, choices=_PARTS)
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--kept", type=Path, help="a file that keeps the peers' scores")
     options, entries = parser.parse_args(), []
-    parts = {"scores": (scores, options.seeds), "seconds": (seconds, options.rounds)}
-    for measure, repeats in [parts[options.only]] if options.only else parts.values():
+    peers = Peers(options.kept)
+    parts = {
+        "tabular": lambda stream: ours(stream, options.seeds),
+        "lightgbm": lambda stream: [peers.lightgbm(stream)[0]],
+        "river": lambda stream: [peers.river(stream, options.seeds)],
+        "seconds": lambda stream: seconds(stream, peers, options.rounds),
+    }
+    for part in options.only:
         for name in options.streams:
-            for entry in measure(STREAMS[name], repeats):
-                print(f"{name}. {entry.table}. {entry.row}: {_cell(entry)}", flush=True)
+            for entry in parts[part](STREAMS[name]):
+                print(f"{entry.table}. {entry.stream}. {entry.column}: {_cell(entry)}", flush=True)
                 entries.append(entry)
-    show(entries, options.streams)
+    show(entries)
 
 
 if __name__ == "__main__":

@@ -22,14 +22,15 @@ from benchmarks.recipe.streams import BATCH, Stream
 _SCALING_ROWS, _MOST_ROWS_FOR_NEIGHBOURS = 256, 5000
 
 
-def models(stream: Stream) -> list[str]:
-    """Searching for neighbours in Python is too slow for a long stream."""
+def models(stream: Stream, wide_rows: bool = False) -> list[str]:
+    """Ensembles are too slow in Python for `wide_rows`, and neighbours for a long stream."""
+    names = ["linear", "tree", *["wide forest"] * (not wide_rows)]
     if stream.is_regression:
-        return ["linear", "tree", "forest", "wide forest"]
+        return names
     y = stream.rows()[stream.target]
-    names = ["linear", "tree", "forest", "wide forest", "bagging"]
+    names += [] if wide_rows else ["forest", "bagging"]
     names += ["ALMA"] * (y.nunique() == 2 and stream.metric != "roc_auc")
-    return names + ["neighbours"] * (len(y) <= _MOST_ROWS_FOR_NEIGHBOURS)
+    return names + ["neighbours"] * (len(y) <= _MOST_ROWS_FOR_NEIGHBOURS and not wide_rows)
 
 
 def _model(stream: Stream, name: str, nominal: list[str], classes: int, seed: int) -> Any:
@@ -42,10 +43,9 @@ def _model(stream: Stream, name: str, nominal: list[str], classes: int, seed: in
         # A squared loss diverges on some of these streams.
         linear = linear_model.LinearRegression(optim.SGD(0.003), optim.losses.Huber())
         return {
-            "forest": forest.ARFRegressor(**trees),
             "wide forest": forest.ARFRegressor(max_features=0.6, leaf_prediction="mean", **trees),
             "tree": tree.HoeffdingAdaptiveTreeRegressor(**trees),
-            "linear": encoder | preprocessing.TargetStandardScaler(linear),
+            "linear": encoder.clone() | preprocessing.TargetStandardScaler(linear),
         }[name]
     linear = linear_model.LogisticRegression() if classes == 2 else linear_model.SoftmaxRegression()
     member = tree.HoeffdingTreeClassifier(nominal_attributes=nominal)
@@ -54,9 +54,9 @@ def _model(stream: Stream, name: str, nominal: list[str], classes: int, seed: in
         "wide forest": forest.ARFClassifier(max_features=0.6, **trees),
         "tree": tree.HoeffdingAdaptiveTreeClassifier(**trees),
         "bagging": ensemble.LeveragingBaggingClassifier(member, seed=seed),
-        "linear": encoder | linear,
-        "ALMA": encoder | linear_model.ALMAClassifier(),
-        "neighbours": encoder | neighbors.KNNClassifier(engine=neighbors.LazySearch(1000)),
+        "linear": encoder.clone() | linear,
+        "ALMA": encoder.clone() | linear_model.ALMAClassifier(),
+        "neighbours": encoder.clone() | neighbors.KNNClassifier(engine=neighbors.LazySearch(1000)),
     }[name]
     if stream.metric != "balanced_accuracy":
         return model
@@ -67,9 +67,12 @@ def learn(
     stream: Stream, name: str, seed: int, warmup: int, x: pd.DataFrame
 ) -> tuple[float, float]:
     """The score after the warm-up, and the seconds spent predicting and learning."""
-    rows = stream.rows()
-    if stream.is_regression and name in ("forest", "tree"):  # Their leaves hold linear models.
-        numbers = x.select_dtypes("number")
+    rows, numbers = stream.rows(), x.select_dtypes("number")
+    # river's forests fail on a row that lacks a number.
+    gaps = numbers.isna().loc[:, lambda flags: flags.any()].add_prefix("no ").astype(float)
+    numbers = numbers.ffill().fillna(0)
+    x = pd.concat([x.select_dtypes("category"), numbers, gaps], axis=1)
+    if stream.is_regression and name == "tree":  # Its leaves hold linear models.
         first = numbers[:_SCALING_ROWS]
         scaled = (numbers - first.mean()) / first.std().where(lambda std: std > 1e-9, 1)
         x = pd.get_dummies(x.assign(**scaled), dtype=float)

@@ -12,7 +12,7 @@ from ocljax.config.choices import Choice, Entry
 from ocljax.config.user_code import load_factory, source_fingerprint
 from ocljax.core.errors import InputError, unknown
 from ocljax.core.rows import PyTree
-from ocljax.core.settings import BelowOne, Positive, Setting, Strength, Traced
+from ocljax.core.settings import BelowOne, Count, Positive, Setting, Strength, Traced
 from ocljax.data.given import described
 from ocljax.protocols.trainer import Schedule
 
@@ -64,6 +64,7 @@ _Rate: TypeAlias = Traced[Strength | None]
 _COMMON = (
     Setting("clip", _Clip, None),
     Setting("schedule", Literal["constant", "linear", "cosine", "multistep"], "constant"),
+    Setting("warmup", Count, 0),
 )
 
 OPTIMIZERS = {factory.__name__: Entry(factory, extra=_COMMON) for factory in (sgd, adam, adamw)}
@@ -116,4 +117,7 @@ def build_optimizer(choice: Choice) -> tuple[optax.GradientTransformation, Sched
         )
     if common.get("clip") is not None:
         optimizer = optax.chain(optax.clip_by_global_norm(common["clip"]), optimizer)
+    if steps := common.get("warmup"):
+        rising = optax.linear_schedule(1 / steps, 1, steps - 1 or 1)
+        optimizer = optax.chain(optimizer, optax.scale_by_schedule(rising))
     return optimizer, _SCHEDULES[common.get("schedule", "constant")]

@@ -17,13 +17,15 @@ if TYPE_CHECKING:
 
 TRY_TABULAR = "The model is mlp, the default. On a table, model=tabular is usually more accurate."
 
-_METHOD = {"name": "er-history", "epochs": 6, "max_steps": 40, "recency": True, "cover": "1/3"}
-# The initial model sees few rows many times, and so needs more decay than the updates.
-_BY_PERIOD = {"weight_decay": 0.1}
+_METHOD = {"name": "er-history", "epochs": 6, "max_steps": 40, "recency": True}
+_METHOD |= {"cover": "1/3", "pace": 2}
+# The initial model sees few rows many times, and so needs more decay than the updates. A fresh Adam
+# takes full steps at once, so without a warm-up a small period would move the model too far.
+_BY_PERIOD = {"weight_decay": 0.1, "warmup": 40}
 # A stream has no end for a schedule to aim at.
-_IN_REAL_TIME = _BY_PERIOD | {"schedule": "constant", "lr": 2e-3}
+_IN_REAL_TIME = {"weight_decay": 0.1, "schedule": "constant", "lr": 2e-3}
 _LOSSES: dict[str, Any] = {
-    "mae": {"name": "huber", "delta": 0.1},
+    "mae": {"name": "huber", "delta": 0.01},
     "rmse": "squared",
     "r2": "squared",
 }
@@ -48,10 +50,6 @@ class Recipe:
         """How it wants a table's rows, if not as plain numbers."""
         return None
 
-    def reads_labels(self, model: Choice) -> bool:
-        """Whether recent labels are among its inputs in real time."""
-        return False
-
     def from_data(
         self, model: Choice, metric: str, task: Task, encoder: "Encoder | None"
     ) -> tuple[Choice, dict[str, Any]]:
@@ -74,9 +72,6 @@ class TabularRecipe(Recipe):
 
     def encoding(self, model: Choice) -> Tabular | None:
         return Tabular(model["calendar"])
-
-    def reads_labels(self, model: Choice) -> bool:
-        return model["history"]
 
     def from_data(
         self, model: Choice, metric: str, task: Task, encoder: "Encoder | None"

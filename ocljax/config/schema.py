@@ -70,6 +70,7 @@ class Config:
     compute: Compute
     loss: Choice | None = None
     class_weight: ClassWeights = None
+    interval: float | None = None
     save: tuple[str, ...] = ()
     slices: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()
@@ -79,6 +80,11 @@ class Config:
     def delay_column(self) -> str | None:
         delay = self.protocol.get("label_delay")
         return delay if isinstance(delay, str) else None
+
+    @property
+    def in_logs(self) -> bool:
+        """Whether the model gives the logarithm of its prediction."""
+        return self.loss is not None and self.loss.name == "poisson"
 
     @property
     def is_oracle(self) -> bool:
@@ -115,8 +121,9 @@ class Config:
 
 
 KEYS = tuple(f.name for f in dataclasses.fields(Config) if f.name not in ("notes", "names_model"))
-_OPTIONAL = ("loss", "class_weight", "save", "slices")
+_OPTIONAL = ("loss", "class_weight", "interval", "save", "slices")
 _SAVE = Setting("save", tuple[Literal["predictions", "weights"], ...], ())
+_INTERVAL = Setting("interval", Annotated[float, Field(gt=0, lt=1)] | None, None)
 _SLICES = Setting("slices", tuple[str, ...], ())
 _COMPUTE = Entry(Compute)
 _EPOCHS, _SIZE, _SEED = (Setting("", kind, None) for kind in (Epochs, Size, Seed))
@@ -162,6 +169,7 @@ def validate(raw: Mapping[str, Any], seen: dict[Any, Any] | None = None) -> Conf
         metric=once(read_metric, raw.get("metric")),
         loss=once(read_loss, raw.get("loss")),
         class_weight=once(read_class_weight, raw.get("class_weight")),
+        interval=_INTERVAL.validate(raw.get("interval"), "interval"),
         save=once(_names, _SAVE, raw.get("save")),
         slices=once(_names, _SLICES, raw.get("slices")),
         compute=once(_compute, raw.get("compute")),

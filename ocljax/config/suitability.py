@@ -1,5 +1,7 @@
 """Whether a config's model, method, loss and metric can serve its data."""
 
+import inspect
+
 from ocljax.config.losses import LOSSES
 from ocljax.config.metrics import metric_for
 from ocljax.config.schema import Config
@@ -41,6 +43,17 @@ def check_suits(config: Config, inputs: Inputs, classes: tuple[str, ...] | None)
         )
     metric_for(config.metric, task)
     weights_by_number(config.class_weight, classes)
+    if config.interval and not task.is_regression:
+        raise InputError(
+            "interval needs a target that is a number, and this one has classes. Remove it and "
+            "read the classes' probabilities, or set data.task to regression."
+        )
+    function = config.data.get("weight") and config.metric and config.metric.function
+    if function and "sample_weight" not in inspect.signature(function).parameters:
+        raise InputError(
+            f"data.weight cannot reach the metric {config.metric}. Give it a parameter named "
+            "sample_weight, or remove data.weight."
+        )
     kind = "regression" if task.is_regression else "classification"
     if config.loss and config.loss.entry.task not in (None, kind):
         suited = ", ".join(name for name, loss in LOSSES.items() if loss.task == kind)

@@ -1,6 +1,6 @@
 """How a method asks for rows."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from fractions import Fraction
 
 from ocljax.core.errors import InputError, unknown
@@ -46,12 +46,14 @@ class Epoch(Draw):
             probability. An epoch is then as many rows as `new` holds, times the union's pools.
         max_steps: Each epoch stops after this many batches, however large the pool is.
         cover: `max_steps` is raised to this share of the batches that `new` fills, if it is less.
+        pace: No epoch takes more than this many times the batches that `new` fills.
     """
 
     pool: str = "new"
     balanced: bool = False
     max_steps: int | None = None
     cover: Fraction = Fraction(0)
+    pace: Fraction | None = field(default=None, repr=False)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -60,6 +62,8 @@ class Epoch(Draw):
 
     def cut(self, steps: Array, new_steps: Array) -> Array:
         """The length of an epoch whose pool fills `steps` batches, and `new` `new_steps`."""
+        if self.pace:
+            steps = steps.clip(max=ceil_div(new_steps * self.pace.numerator, self.pace.denominator))
         if self.max_steps is None:
             return steps
         covering = ceil_div(new_steps * self.cover.numerator, self.cover.denominator)

@@ -152,12 +152,17 @@ class Learner:
         penalty: Any,
         features: bool,
     ) -> Callable[[PyTree], tuple[jax.Array, PyTree]]:
+        of_outputs = loss or (lambda outputs: batch.mean(self.task.loss(outputs, batch.y)))
+
         def objective(params: PyTree) -> tuple[jax.Array, PyTree]:
-            apply: Any = self.model.with_features if features else self.model.apply
-            outputs, *more, stats = apply(
-                Weights(params, weights.stats), divided(batch.x), batch.mask, key
-            )
-            value = loss(outputs, *more) if loss else batch.mean(self.task.loss(outputs, batch.y))
+            own, x = Weights(params, weights.stats), divided(batch.x)
+            if self.model.members and not features:
+                (outputs, each), stats = self.model.members(own, x, key), weights.stats
+                value = jax.vmap(of_outputs)(each).mean()
+            else:
+                apply: Any = self.model.with_features if features else self.model.apply
+                outputs, *more, stats = apply(own, x, batch.mask, key)
+                value = of_outputs(outputs, *more)
             return value + penalty(params) if penalty else value, (stats, outputs)
 
         return objective

@@ -3,12 +3,14 @@
 from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, Literal, TypeAlias
 
+import numpy as np
 import optax
+from jax.scipy.special import xlogy
 from pydantic import Field
 
 from ocljax.core.errors import InputError, unknown
 from ocljax.core.settings import Positive, Setting, checked, settings_of
-from ocljax.core.task import Loss, Task
+from ocljax.core.task import Loss, Task, bounded_exp
 
 ClassWeights: TypeAlias = str | tuple[tuple[str, float], ...] | None
 """`balanced`, `none`, or pairs of a class's name and its weight."""
@@ -29,12 +31,25 @@ def huber(delta: Positive = 1.0) -> Loss:
     return lambda outputs, y: optax.huber_loss(outputs, y, delta=delta)
 
 
+def poisson() -> Loss:
+    """Half the Poisson deviance, for counts. The model's output is then the log of the mean."""
+    return lambda outputs, y: bounded_exp(outputs) - y * outputs + xlogy(y, y) - y
+
+
+def check_counts(y: np.ndarray) -> None:
+    if (negative := y[y < 0]).size:
+        raise InputError(
+            f"The poisson loss needs targets from 0, and {negative.size:,} are negative, such as "
+            f"{negative[0]:g}. Correct them, or choose another loss."
+        )
+
+
 def cross_entropy() -> None:
     """The default for a classification."""
 
 
 LOSSES: dict[str, tuple[Any, str]] = {
-    **{loss.__name__: (loss, "regression") for loss in (squared, absolute, huber)},
+    **{loss.__name__: (loss, "regression") for loss in (squared, absolute, huber, poisson)},
     "cross_entropy": (cross_entropy, "classification"),
 }
 """Each one's factory, and the task that it is for."""
@@ -47,14 +62,20 @@ _CLASS_WEIGHT = Setting(
 
 def loss_for(task: Task, given: Loss | str | Mapping[str, Any] | None) -> Loss | None:
     """From a function, a name, or a `name` with its settings."""
-    if given is None or callable(given):
+    if callable(given) or (given is None and not task.in_logs):
         return given
+    given = given or "poisson"
     settings = dict(given) if isinstance(given, Mapping) else {"name": given}
     if (name := str(settings.pop("name", None))) not in LOSSES:
         raise unknown("loss", name, LOSSES)
     factory, suited = LOSSES[name]
     if (suited == "regression") != task.is_regression:
         raise InputError(f"The loss {name} is for a {suited}, and this stream is not one.")
+    if (name == "poisson") != task.in_logs:
+        raise InputError(
+            "The poisson loss and its stream go together, as the targets are scaled for it. Make "
+            "the stream with load_stream, from a config that has the same loss."
+        )
     for wrong in settings.keys() - settings_of(factory).keys():
         raise unknown(f"setting of {name}", wrong, settings_of(factory))
     return checked(factory)(**settings)

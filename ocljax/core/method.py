@@ -196,7 +196,8 @@ class Method:
         """All that decides which rows it asks for. Its traced settings must have their values."""
         memory = self.memory.draws if isinstance(self.memory, MemoryRule) else self.memory
         labeller = self.labeller and self.labeller.trainer.demand
-        return str((self.draws, int(self.epochs), self.steps, memory, labeller))
+        demand = str((self.draws, int(self.epochs), self.steps, memory, labeller))
+        return f"{demand} {self.epoch.pace}" if self.epoch.pace else demand
 
 
 def wrap(base: Method, **changes: Any) -> Method:

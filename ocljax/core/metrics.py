@@ -2,9 +2,11 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, TypeAlias
 
 import numpy as np
+
+Weights: TypeAlias = np.ndarray | None
 
 _CALIBRATION_BINS = 15
 
@@ -20,22 +22,24 @@ class Metric:
 
     Attributes:
         function: `(actual, predicted) -> number`, of NumPy arrays, as in scikit-learn. Classes are
-            numbers, in the order of `result.data["classes"]`. NaN means undefined.
+            numbers, in the order of `result.data["classes"]`. NaN means undefined. With
+            `data.weight` it also gets `sample_weight`.
         name: What results call it. By default the function's name.
         needs: With `probabilities`, `predicted` has a column for each class; or, if there are two
             classes, it is the probability of the second.
         task: The only task that it suits, if there is one.
     """
 
-    function: Callable[[np.ndarray, np.ndarray], Any] | None
+    function: Callable[..., Any] | None
     name: str = ""
     needs: Literal["predictions", "probabilities"] = field(default="predictions", kw_only=True)
     higher_is_better: bool = field(default=True, kw_only=True)
     task: Literal["classification", "regression"] | None = field(default=None, kw_only=True)
 
-    def __call__(self, actual: np.ndarray, predicted: np.ndarray) -> float:
+    def __call__(self, actual: np.ndarray, predicted: np.ndarray, weights: Weights = None) -> float:
         assert self.function
-        return float(self.function(actual, predicted))
+        weighted = {} if weights is None else {"sample_weight": weights}
+        return float(self.function(actual, predicted, **weighted))
 
     def __str__(self) -> str:
         return self.name or getattr(self.function, "__name__", "metric")
@@ -65,12 +69,12 @@ class Ranking(Metric):
 
     positive: int | None = None
 
-    def of_logits(self, actual: np.ndarray, logits: np.ndarray) -> float:
+    def of_logits(self, actual: np.ndarray, logits: np.ndarray, weights: Weights = None) -> float:
         odds = _log_odds(np.maximum(logits.astype(float), np.finfo(np.float32).min))
         if (positive := self.positive) is None and odds.shape[1] != 2:
-            return self(actual, odds)
+            return self(actual, odds, weights)
         positive = 1 if positive is None else positive
-        return self((actual == positive).astype(int), odds[:, positive])
+        return self((actual == positive).astype(int), odds[:, positive], weights)
 
 
 def _log_odds(logits: np.ndarray) -> np.ndarray:
@@ -93,18 +97,19 @@ def _over_classes(score: Callable[[np.ndarray, np.ndarray], float]) -> Callable[
     """From a score of the true and false positives at each threshold: its mean over the classes
     that the rows hold, each against the rest."""
 
-    def of_class(is_positive: np.ndarray, scores: np.ndarray) -> float:
+    def of_class(is_positive: np.ndarray, scores: np.ndarray, weights: np.ndarray) -> float:
         order = np.argsort(-scores)
         ends = np.append(np.flatnonzero(np.diff(scores[order])), len(order) - 1)
-        hits = is_positive[order].cumsum()[ends]
-        return score(np.append(0, hits), np.append(0, ends + 1 - hits))
+        counts = ((weights * rows)[order].cumsum()[ends] for rows in (is_positive, ~is_positive))
+        return score(*(np.append(0, count) for count in counts))
 
-    def metric(actual: np.ndarray, probabilities: np.ndarray) -> float:
+    def metric(actual: np.ndarray, shares: np.ndarray, sample_weight: Weights = None) -> float:
         if len(classes := np.unique(actual)) < 2:
             return np.nan
-        if probabilities.ndim == 1:
-            return of_class(actual == 1, probabilities)
-        return float(np.mean([of_class(actual == c, probabilities[:, c]) for c in classes]))
+        weights = np.ones(len(actual)) if sample_weight is None else sample_weight
+        if shares.ndim == 1:
+            return of_class(actual == 1, shares, weights)
+        return float(np.mean([of_class(actual == c, shares[:, c], weights) for c in classes]))
 
     return metric
 
@@ -119,28 +124,37 @@ def _average_precision(hits: np.ndarray, false_alarms: np.ndarray) -> float:
     return float(np.diff(hits) @ (hits[1:] / (hits + false_alarms)[1:]) / hits[-1])
 
 
-def _log_loss(actual: np.ndarray, probabilities: np.ndarray) -> float:
+def _log_loss(actual: np.ndarray, shares: np.ndarray, sample_weight: Weights = None) -> float:
     least = np.finfo(float).eps
-    right = _columns(probabilities)[np.arange(len(actual)), actual]
-    return -np.log(np.clip(right, least, 1 - least)).mean()
+    right = _columns(shares)[np.arange(len(actual)), actual]
+    return -np.average(np.log(np.clip(right, least, 1 - least)), weights=sample_weight)
 
 
-def _brier(actual: np.ndarray, probabilities: np.ndarray) -> float:
-    if probabilities.ndim == 1:
-        return ((probabilities - actual) ** 2).mean()
-    return ((probabilities - (actual[:, None] == range(probabilities.shape[1]))) ** 2).sum(1).mean()
+def _brier(actual: np.ndarray, shares: np.ndarray, sample_weight: Weights = None) -> float:
+    truth = actual if shares.ndim == 1 else actual[:, None] == range(shares.shape[1])
+    return np.average(
+        ((shares - truth) ** 2).reshape(len(actual), -1).sum(1), weights=sample_weight
+    )
 
 
-def _calibration_error(actual: np.ndarray, probabilities: np.ndarray) -> float:
+def _calibration_error(
+    actual: np.ndarray, shares: np.ndarray, sample_weight: Weights = None
+) -> float:
     """Of the likeliest class, in bins of equal width (Guo et al., 2017)."""
-    columns = _columns(probabilities)
+    columns, weights = (
+        _columns(shares),
+        np.ones(len(actual)) if sample_weight is None else sample_weight,
+    )
     confidence = columns.max(1)
     bins = np.ceil(confidence * _CALIBRATION_BINS).astype(int)
-    return abs(np.bincount(bins, (columns.argmax(1) == actual) - confidence)).sum() / len(actual)
+    gaps = (columns.argmax(1) == actual) - confidence
+    return abs(np.bincount(bins, weights * gaps)).sum() / weights.sum()
 
 
-def _r2(actual: np.ndarray, predicted: np.ndarray) -> float:
-    return 1 - ((actual - predicted) ** 2).mean() / actual.var() if np.ptp(actual) else np.nan
+def _r2(actual: np.ndarray, predicted: np.ndarray, sample_weight: Weights = None) -> float:
+    guesses = predicted, np.average(actual, weights=sample_weight)
+    error, variance = (np.average((actual - each) ** 2, weights=sample_weight) for each in guesses)
+    return 1 - error / variance if np.ptp(actual) else np.nan
 
 
 def _loss(function: Callable[..., float], name: str) -> Metric:

@@ -77,6 +77,8 @@ class Model:
         dense: For a model of nothing but dense layers, whose per-example gradients have a closed
             form: `(weights, x, shifts) -> (outputs, each layer's input)` in eval mode, with
             `shifts[layer]` added to that layer's output.
+        members: For an ensemble: `(weights, x, key) -> (outputs, each member's outputs)`. Each
+            member is then trained on its own loss, which keeps them diverse.
     """
 
     init: Callable[[jax.Array, PyTree], Weights]
@@ -87,6 +89,7 @@ class Model:
     mappable: bool = True
     deterministic: bool = False
     dense: Callable[[Weights, PyTree, PyTree], tuple[jax.Array, PyTree]] | None = None
+    members: Callable[[Weights, PyTree, jax.Array], tuple[jax.Array, jax.Array]] | None = None
 
     def start(self, key: jax.Array, x: PyTree) -> Weights:
         """The weights that training starts from: `init`, and then any pretrained tensors."""

@@ -86,7 +86,8 @@ def locate(store: Store, pool: Pool, positions: Array, ids: Array = None) -> Bat
 def with_inputs(store: Store, located: Batch) -> Batch:
     read = store.inputs(located.x)
     mask = located.mask & read.mask if store.skips else located.mask
-    return dataclasses.replace(located, x=read.x, mask=mask)
+    mask = mask if read.weight is None else mask & (read.weight > 0)
+    return dataclasses.replace(located, x=read.x, mask=mask, weight=read.weight)
 
 
 def _epoch_rows(draw: Epoch, pools: Pools) -> Array:

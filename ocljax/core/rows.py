@@ -67,6 +67,7 @@ class Batch:
         payload: What the method's `payload` stored with each row. Zero for a row that has none
             yet, as a new row has not.
         row_ids: Behind `ids`.
+        weight: Each row's, if the data has weights. They are 1 on average.
     """
 
     x: PyTree
@@ -75,6 +76,7 @@ class Batch:
     pseudo: Array
     payload: PyTree = None
     row_ids: jax.Array | None = None
+    weight: jax.Array | None = None
 
     @property
     def ids(self) -> jax.Array:
@@ -86,9 +88,15 @@ class Batch:
             )
         return self.row_ids
 
+    def sum(self, per_row: jax.Array) -> jax.Array:
+        """The weighted sum over the real rows, which are on the last axis."""
+        per_row = jnp.where(self.mask, per_row, 0)
+        return (per_row if self.weight is None else per_row * self.weight).sum(-1)
+
     def mean(self, per_row: jax.Array) -> jax.Array:
-        """The mean of one number a row over the real rows; zero if there are none."""
-        return jnp.where(self.mask, per_row, 0).sum() / jnp.maximum(self.mask.sum(), 1)
+        """The weighted mean of one number a row over the real rows; zero if there are none."""
+        # Not by the batch's own total weight, which in a small batch would level the weights.
+        return self.sum(per_row).sum() / jnp.maximum(self.mask.sum(), 1)
 
     def take(self, positions: jax.Array) -> "Batch":
         """The rows at `positions`. A position outside the batch gives padding."""
@@ -105,5 +113,7 @@ class Batch:
             for name in ("payload", "row_ids")
             if getattr(self, name) is None or getattr(other, name) is None
         }
-        halves = (replace(half, **lacking) for half in (self, other))
+        halves = [replace(half, **lacking) for half in (self, other)]
+        if (self.weight is None) != (other.weight is None):
+            halves = [replace(h, weight=h.mask * 1.0) if h.weight is None else h for h in halves]
         return jax.tree.map(lambda *leaves: jnp.concatenate(leaves), *halves)

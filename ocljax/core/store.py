@@ -18,6 +18,7 @@ class Store:
     Attributes:
         x: An array or a pytree of arrays on the device, or `Streamed` rows on the host.
         known: False where a row has no target.
+        weight: Each row's, if there are any.
         batch_sharding: How a batch's rows are spread over devices, in a data-parallel run.
         held: If `x` is only a block of the rows, their ids, in order.
         skips: Whether some rows may be stand-ins for damaged ones, which count as padding.
@@ -29,6 +30,7 @@ class Store:
     batch_sharding: NamedSharding | None = field(default=None, metadata={"static": True})
     held: Array = None
     skips: bool = field(default=False, metadata={"static": True})
+    weight: Array = None
 
     @property
     def is_streamed(self) -> bool:
@@ -45,7 +47,9 @@ class Store:
         if self.batch_sharding:
             x = jax.lax.with_sharding_constraint(x, self.batch_sharding)
         mask = (ids >= 0) & are_sound(x) if self.skips else ids >= 0
-        return Batch(x, jnp.zeros(ids.shape, self.y.dtype), mask, jnp.zeros(ids.shape, bool))
+        y, pseudo = jnp.zeros(ids.shape, self.y.dtype), jnp.zeros(ids.shape, bool)
+        weight = None if self.weight is None else lookup(self.weight, ids)
+        return Batch(x, y, mask, pseudo, weight=weight)
 
     def example(self) -> PyTree:
         """The inputs of one row of zeros, to initialise a model with."""

@@ -8,10 +8,19 @@ import jax
 import jax.numpy as jnp
 
 from ocljax.core.errors import InputError
-from ocljax.core.rows import Batch
+from ocljax.core.rows import Array, Batch, namespace
 
 Loss: TypeAlias = Callable[[jax.Array, jax.Array], jax.Array]
 """`(outputs, y) -> [rows]`. A regression's outputs are one number a row."""
+
+
+_STEEPEST = 15
+
+
+def bounded_exp(x: Array) -> Array:
+    """exp, which goes on as a straight line where it would come to overflow."""
+    xp = namespace(x)
+    return xp.exp(xp.minimum(x, _STEEPEST)) * (1 + xp.maximum(x - _STEEPEST, 0))
 
 
 @dataclass(frozen=True)
@@ -21,11 +30,13 @@ class Task:
     Attributes:
         own_loss: In place of the usual one.
         class_weights: A factor on the loss of each class's rows.
+        in_logs: Whether a regression's output is the logarithm of its prediction.
     """
 
     classes: int | None
     own_loss: Loss | None = field(default=None, repr=False)
     class_weights: jax.Array | None = field(default=None, repr=False)
+    in_logs: bool = False
 
     @property
     def is_regression(self) -> bool:
@@ -48,7 +59,7 @@ class Task:
                     f"{type(losses).__name__ if shape is None else f'the shape {shape}'}."
                 )
         elif self.is_regression:
-            losses = (outputs[:, 0] - y) ** 2
+            losses = (self.value(outputs) - y) ** 2
         else:
             losses = -jnp.where(is_label, jax.nn.log_softmax(outputs), 0).sum(-1)
         if self.class_weights is None:
@@ -58,8 +69,12 @@ class Task:
     def predict(self, outputs: jax.Array) -> jax.Array:
         """Each row's class number, or standardised value."""
         if self.is_regression:
-            return outputs[:, 0].astype(jnp.float32)
+            return self.value(outputs).astype(jnp.float32)
         return outputs.argmax(-1).astype(jnp.int32)
+
+    def value(self, outputs: Array) -> Array:
+        """A regression's standardised prediction."""
+        return bounded_exp(outputs[..., 0]) if self.in_logs else outputs[..., 0]
 
     def classes_in(self, batch: Batch) -> jax.Array:
         """For each class, whether the batch holds it. A regression has one class, always held."""

@@ -16,6 +16,7 @@ from ocljax.streams.split import Split
 
 if TYPE_CHECKING:
     from ocljax.data.encode.encoder import Encoder
+    from ocljax.data.encode.label_history import History
     from ocljax.data.read.frame import Frame
 
 Inputs: TypeAlias = Literal["table", "text", "image"]
@@ -56,6 +57,10 @@ class Dataset:
         ages: If period 0 is several merged ones: how many of those came after each row's own.
         due: For each row, the period in which its label arrives, in place of any `label_delay`.
         scaling: A target's mean and scale, where they must not follow period 0.
+        history: How the last columns of `x` were made from earlier labels, if they were.
+        is_complete: Whether `x` is all that the model reads, so that no such columns are added.
+        weights: Each row's, in any unit.
+        in_logs: Whether the model gives the logarithm of the target, as the Poisson loss needs.
     """
 
     x: HostRows
@@ -79,6 +84,10 @@ class Dataset:
     ages: np.ndarray | None = None
     due: np.ndarray | None = None
     scaling: tuple[float, float] | None = None
+    history: "History | None" = None
+    is_complete: bool = False
+    weights: np.ndarray | None = None
+    in_logs: bool = False
 
     def all_notes(self) -> list[str]:
         """With what training has since found out about the rows."""
@@ -101,4 +110,4 @@ class Dataset:
 
     @property
     def task(self) -> Task:
-        return Task(None if self.classes is None else len(self.classes))
+        return Task(None if self.classes is None else len(self.classes), in_logs=self.in_logs)

@@ -1,10 +1,13 @@
 """`init`: all of a config's data as period 0."""
 
+import contextlib
 import dataclasses
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
+from ocljax.config.schema import Config
 from ocljax.config.suitability import check_suits
 from ocljax.core.errors import InputError
 from ocljax.core.mixed_rows import without_columns
@@ -17,18 +20,20 @@ from ocljax.data.encode.roles import Roles
 from ocljax.data.images.folders import folder_frame
 from ocljax.data.read.frame import Frame
 from ocljax.data.read.reading import is_table_file
+from ocljax.data.split.arranging import moments_of
 from ocljax.data.split.matching import matching_rows
+from ocljax.data.split.periods import period_numbers
 from ocljax.live.checks.evidence import Scorer
 from ocljax.live.checks.reference import load_reference, save_reference
-from ocljax.live.intake.rows import encoded, parts_of, read_ids, store_rows
+from ocljax.live.intake.rows import batch_weights, encoded, parts_of, read_ids, store_rows
 from ocljax.live.storage.assets import store_settings
-from ocljax.live.storage.batches import labels_of
+from ocljax.live.storage.batches import add_history, labels_of
 from ocljax.live.storage.folder import StateFolder
 from ocljax.live.storage.network import store_backbone
 from ocljax.live.storage.records import Event, StoredBatch, Version
 from ocljax.live.storage.retained import retained
 from ocljax.live.storage.settings import Settings, checked
-from ocljax.live.training import train_first
+from ocljax.live.training import live_spec, train_first
 from ocljax.runner import Callback
 
 
@@ -36,10 +41,12 @@ def make_first_version(
     folder: StateFolder, settings: Settings, callback: Callback | None, frame: Frame | None = None
 ) -> Event:
     """`frame` takes the place of the config's file."""
-    batch, version, notes = _store_first_batch(folder, settings, _read(settings, frame))
+    batch, version, notes = _store_first_batch(folder, settings, rows := _read(settings, frame))
     classes = version.encoder.target.classes
     task = Task(None if classes is None else len(classes))
     config = settings.config.completed(task, version.encoder)
+    if version.encoder.basis:
+        config, version = _with_history(folder, config, version, rows)
     settings = dataclasses.replace(settings, config=config)
     checked([], settings.live, version.encoder)
     store_settings(folder, settings)
@@ -73,6 +80,24 @@ def make_first_version(
     return folder.commit(event)
 
 
+def _with_history(
+    folder: StateFolder, config: Config, version: Version, rows: Labelled
+) -> tuple[Config, Version]:
+    """The first rows are told of the labels before them, as a backtest's period 0 is."""
+    ages, moments = None, moments_of(rows.times, config.data["ties"])
+    if period := config.data["period"]:
+        with contextlib.suppress(InputError):  # They may be a single period.
+            numbers = period_numbers(len(rows.y), rows.times, period, 1, None, moments)
+            ages = numbers[-1] - numbers
+    dataset = retained(folder, version, config, first=0).dataset
+    dataset = dataclasses.replace(dataset, ages=ages, moments=moments, is_complete=False)
+    spec = live_spec(config, dataset)
+    x: Any = spec.data.dataset.x
+    add_history(folder, 0, x.right)
+    encoder = version.encoder.but(history=spec.data.dataset.history)
+    return dataclasses.replace(config, model=spec.config.model), version.but(encoder=encoder)
+
+
 def _store_first_batch(
     folder: StateFolder, settings: Settings, rows: Labelled
 ) -> tuple[StoredBatch, Version, list[str]]:
@@ -103,7 +128,7 @@ def _store_first_batch(
         store_backbone(folder, config.model, without_columns(x))
     ids = read_ids(folder, rows.frame, settings.live.id)
     labels = labels_of(rows.y, rows.target.classes)
-    columns = {"id": ids, "part": parts, "label": labels}
+    columns = {"id": ids, "part": parts, "label": labels, **batch_weights(rows.frame, encoder)}
     batch = store_rows(folder, config, rows.frame, encoder, x, columns)
     notes += skipped + how.all_notes()
     return batch, Version(number=0, parent=None, encoder=encoder, periods=(0,)), notes

@@ -10,9 +10,11 @@ from ocljax.config.models import build_model
 from ocljax.config.schema import Config
 from ocljax.core.trees import by_name
 from ocljax.data.dataset import Dataset
+from ocljax.data.encode.label_history import Beside, Facts
 from ocljax.live.storage.folder import StateFolder
 from ocljax.live.storage.network import Network, load_network
 from ocljax.live.storage.records import Version
+from ocljax.protocols.interval import Band
 from ocljax.runner import (
     WEIGHTS,
     Callback,
@@ -40,14 +42,20 @@ class Candidate:
     updates: int
     diverged: bool
 
+    def with_band(self, band: Band | None) -> "Candidate":
+        return dataclasses.replace(self, network=dataclasses.replace(self.network, band=band))
+
     def save(self, folder: StateFolder, version: int) -> None:
         self.network.save(folder, version)
         folder.add_tensors(f"versions/{version}/method.safetensors", self.method)
 
 
 def train_first(config: Config, dataset: Dataset, callback: Callback | None) -> Candidate:
-    (trained,) = Runner(callback=callback).train([_spec(config, dataset)], until=0, states=True)
-    return _candidate(trained)
+    spec = live_spec(config, dataset)
+    (trained,) = Runner(callback=callback).train([spec], until=0, states=True)
+    first = np.sort(dataset.split.initial)
+    band = Band.first(dataset.y[first], config.interval) if config.interval else None
+    return _candidate(trained, _past_after(spec, None, first), band)
 
 
 def train_on(
@@ -61,9 +69,14 @@ def train_on(
     """Go on from a stored version, through those periods of the stream."""
     network = load_network(folder, start, config, dataset.x)
     # The weights were trained for this scale, whatever labels have been added or corrected since.
-    spec = _spec(config, dataclasses.replace(dataset, scaling=network.scaling))
+    spec = live_spec(config, dataclasses.replace(dataset, scaling=network.scaling))
     stored = folder.tensors(f"versions/{start.number}/method.safetensors")
     weights = under("trained/", stored) or by_name(network.weights)
+    old, new = (own.model.get("categories") for own in (network.config, spec.config))
+    if old != new and not config.model.user_code():
+        from ocljax.models.table.tabular import regrown
+
+        stored, weights = (regrown(arrays, old, new) for arrays in (stored, weights))
     if dataset.task.classes != network.classes:
         # A new class gets fresh weights beside the old ones.
         init = build_model(spec.config.model, dataset.task.outputs).init
@@ -88,10 +101,11 @@ def train_on(
     until = periods[-1] / (len(dataset.split.train) - 1)
     runner = Runner(callback=callback and of_these_periods)
     (trained,) = runner.train([spec], {spec.id: Snapshot(state, log)}, until, states=True)
-    return _candidate(trained)
+    taught = np.concatenate([dataset.split.train[period] for period in periods])
+    return _candidate(trained, _past_after(spec, network.past, taught), network.band)
 
 
-def _spec(config: Config, dataset: Dataset) -> RunSpec:
+def live_spec(config: Config, dataset: Dataset) -> RunSpec:
     # The data set holds the labels that the user has given, each in the period that learns it.
     protocol = config.protocol.but(alpha=1.0, label_delay=0, reuse_heldout=False)
     return make_spec(dataclasses.replace(config, protocol=protocol), RunData(dataset))
@@ -103,14 +117,23 @@ def _carried(state: Arrays) -> Arrays:
     return {name: x for name, x in arrays.items() if name.partition("/")[0] in ("extra", "memory")}
 
 
-def _candidate(trained: TrainedRun) -> Candidate:
+def _past_after(spec: RunSpec, past: Facts | None, taught: np.ndarray) -> Facts | None:
+    x, store, history = spec.data.dataset.x, spec.data.host.store, spec.data.dataset.history
+    if not (history and isinstance(x, Beside)):
+        return None
+    do_count = store.known if store.weight is None else store.known & (store.weight > 0)
+    new = Facts.of(x.left, store.y).take(taught[do_count[taught]])
+    return history.trimmed(past.join(new) if past else new)
+
+
+def _candidate(trained: TrainedRun, past: Facts | None, band: Band | None) -> Candidate:
     spec, state, stream = trained.spec, trained.snapshot.state, trained.spec.data.host
     method = _carried(state)
     if not spec.functions.method.serves_what_it_trains:
         method |= {f"trained/{name}": array for name, array in under(WEIGHTS, state).items()}
     scaling = (stream.target_mean.item(), stream.target_scale.item())
     weights = filled(spec.functions.served, trained.served)
-    network = Network(spec.config, stream.task.classes, weights, scaling)
+    network = Network(spec.config, stream.task.classes, weights, scaling, past, band)
     return Candidate(
         network, method, int(state["learning/updates"]), bool(state["learning/diverged_at"] >= 0)
     )

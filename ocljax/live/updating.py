@@ -160,6 +160,7 @@ def _promoted(
     batches: list[int],
 ) -> Event:
     parent, dataset, trained = folder.version(), attempt.rows.dataset, attempt.trained
+    config = trained.network.config
     # A loss that the user has accepted must not hold back every later update.
     lost = any(check.name == "regression" and not check.passed for check in event.checks)
     best = None if lost and event.action == "accept" else parent.best
@@ -171,6 +172,11 @@ def _promoted(
         best=_best(best, regression, attempt.version.number),
         online=scores[-gate.ONLINE_SCORES :],
     )
+    if band := trained.network.band and load_network(folder, parent, config, dataset.x).band:
+        for batch in batches:
+            served = served_evidence(folder, config, attempt.rows, batch)
+            band = band.after(served.predicted, served.actual)
+        trained = trained.with_band(band)
     trained.save(folder, child.number)
     save_reference(folder, child, with_batches(reference, folder, child, batches))
     folder.add_version(child)

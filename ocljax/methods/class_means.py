@@ -29,14 +29,15 @@ class Moments(NamedTuple):
     def add(self, features: jax.Array, batch: Batch) -> "Moments":
         """Exactly what one pass over all the rows would give (Chan, Golub and LeVeque, 1979)."""
         member = (batch.y[:, None] == jnp.arange(len(self.counts))) & batch.mask[:, None]
-        counts = self.counts + member.sum(0)
+        weight = 1 if batch.weight is None else batch.weight[:, None]
+        counts = self.counts + (member * weight).sum(0)
         with jax.default_matmul_precision("highest"):
-            before = jnp.where(batch.mask[:, None], features - self.means[batch.y], 0)
-            means = self.means + member.T @ before / jnp.maximum(counts, 1)[:, None]
+            before = jnp.where(batch.mask[:, None], weight * (features - self.means[batch.y]), 0)
+            means = self.means + member.T @ before / jnp.where(counts > 0, counts, 1)[:, None]
             if self.scatter is None:
                 return Moments(counts, means, None)
             # Written with the means' shifts, so that no large terms cancel.
-            after = jnp.where(batch.mask[:, None], features - means[batch.y], 0)
+            after = jnp.where(batch.mask[:, None], features - means[batch.y], 0) * weight**0.5
             shifts = (means - self.means) * jnp.sqrt(self.counts)[:, None]
             return Moments(counts, means, self.scatter + after.T @ after + shifts.T @ shifts)
 
@@ -77,9 +78,10 @@ def _linear_rule(whiten: Callable[[Moments, jax.Array], jax.Array] | None) -> Me
         classes = learner.task.outputs
         width = jax.eval_shape(lambda: learner.features(state.weights, learner.example())).shape[1]
         scatter = jnp.zeros((width, width)) if whiten else None
+        kind = jnp.int32 if jax.eval_shape(learner.example).weight is None else jnp.float32
         return learner.fold_initial(
             lambda moments, batch: moments.add(learner.features(state.weights, batch), batch),
-            Moments(jnp.zeros(classes, jnp.int32), jnp.zeros((classes, width)), scatter),
+            Moments(jnp.zeros(classes, kind), jnp.zeros((classes, width)), scatter),
         )
 
     def update(

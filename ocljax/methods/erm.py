@@ -78,7 +78,11 @@ def er_fifo_rw(epochs: Epochs = 10) -> Method:
 
 @checked
 def er_history(
-    epochs: Epochs = 5, max_steps: Size = 200, recency: bool = False, cover: Ratio | None = None
+    epochs: Epochs = 5,
+    max_steps: Size = 200,
+    recency: bool = False,
+    cover: Ratio | None = None,
+    pace: Ratio | None = None,
 ) -> Method:
     """Train on every labelled row so far, in a bounded number of steps.
 
@@ -92,9 +96,13 @@ def er_history(
             period's weight then falls about as one over its age.
         cover: A pass goes on for at least this share of the batches that the new rows fill, so
             that the steps grow with the period, though not with the history.
+        pace: A pass takes at most this many times the batches that the new rows fill, so that a
+            small period moves the model little.
     """
     draws: dict[str, Draw] = {
-        "rows": Epoch("history", max_steps=max_steps, cover=Fraction(cover or 0))
+        "rows": Epoch(
+            "history", max_steps=max_steps, cover=Fraction(cover or 0), pace=pace and Fraction(pace)
+        )
     }
     if recency:
         draws |= {"new": Sample("new", replace=False), "replay": Sample("retention", replace=False)}

@@ -67,12 +67,12 @@ def mixture(
         outputs = outputs_of(learner, members, batch)
         # Absolute errors and Brier scores, so that one wild row cannot decide.
         if learner.task.is_regression:
-            errors = abs(outputs[..., 0] - batch.y)
+            errors = abs(learner.task.value(outputs) - batch.y)
         else:
             truth = batch.y[:, None] == jnp.arange(learner.task.outputs)
             errors = ((jax.nn.softmax(outputs) - truth) ** 2).sum(-1)
         kept = _KEPT_A_BATCH if learner.clock.in_real_time else 1
-        losses = kept * members.losses + jnp.where(batch.mask, errors, 0).sum(-1)
+        losses = kept * members.losses + batch.sum(errors)
         are_sound, extras = members.are_sound & jnp.isfinite(losses), members.extras
         if own := base.observe:
             extras = mapped(

@@ -144,7 +144,14 @@ def fit(
     """
     objective = {"loss": loss, "class_weight": read_class_weight(class_weight)}
     trainer = Trainer(model, nbo(epochs), optimizer, batch_size, schedule, **objective)
-    training = InitialTraining(trainer)
+    return trained_on(InitialTraining(trainer), key, stream, model.start(key, stream.example()))
+
+
+def trained_on(
+    training: InitialTraining, key: jax.Array, stream: Stream, weights: Weights
+) -> Weights:
+    """All of the training, as one program."""
+    trainer = training.trainer
 
     @jax.jit
     def train(key: jax.Array, stream: Stream, weights: Weights) -> Weights:
@@ -158,4 +165,4 @@ def fit(
         state = while_loop(lambda state: state.cursor < length, next_chunk, state, most)
         return state.learning.train.weights
 
-    return train(key, stream, model.start(key, stream.example()))
+    return train(key, stream, weights)

@@ -12,6 +12,7 @@ import numpy as np
 
 from ocljax.core.errors import InputError, unknown
 from ocljax.core.metrics import METRICS, Metric, Ranking
+from ocljax.core.rows import namespace
 from ocljax.core.task import Task
 
 _RESCORED_ROWS = 200_000
@@ -35,6 +36,7 @@ class Scored:
         loss: The task's loss, without class weights. NaN where the outputs are not numbers.
         period: The period that each row comes from.
         diverged: Whether the run had diverged by the end of the step.
+        weight: Each row's, if the data has weights.
     """
 
     ids: Any
@@ -46,6 +48,12 @@ class Scored:
     loss: Any = None
     period: Any = None
     diverged: Any = None
+    weight: Any = None
+
+    def weighted(self, terms: Any, where: Any = True) -> Any:
+        """Each row's term times its weight, and zero in rows that do not count."""
+        terms = namespace(self.mask, terms).where(self.mask & where, terms, 0)
+        return terms if self.weight is None else terms * self.weight
 
     @property
     def probabilities(self) -> np.ndarray:
@@ -93,15 +101,18 @@ class Scored:
         if self.mask.ndim > 1:
             each = dataclasses.replace(self, ids=np.broadcast_to(self.ids, self.mask.shape))
             return np.array([each.take(i)._apply(metric) for i in range(len(self.mask))])
-        rows = self.take(self.mask)
+        rows = self.take(self.weighted(1) > 0)
+        weights = None if rows.weight is None else rows.weight.astype(float)
         with np.errstate(all="ignore"):
             given = rows.probabilities if metric.needs_probabilities else rows.predicted
             if not (len(given) and np.isfinite(given).all()):
                 return np.nan
             if isinstance(metric, Ranking):
-                return metric.of_logits(rows.actual, rows.outputs)
+                return metric.of_logits(rows.actual, rows.outputs, weights)
             try:
-                return metric(rows.actual, given[:, 1] if given.shape[1:] == (2,) else given)
+                return metric(
+                    rows.actual, given[:, 1] if given.shape[1:] == (2,) else given, weights
+                )
             except ValueError:  # As scikit-learn says that a class is absent.
                 return np.nan
 
@@ -158,11 +169,16 @@ def matrix_metrics(matrix: np.ndarray) -> dict[str, float]:
 def _sums(xp: Any, metric: str, scored: Scored, axis: int | None) -> list[Any]:
     """What a metric needs of the rows on the last axis, as sums that add up over windows."""
     mask, predicted, actual = scored.mask, scored.predicted, scored.actual
+    each = scored.weighted(1)
     if metric in ("balanced_accuracy", "macro_f1"):
-        counted = ((actual, mask & (predicted == actual)), (actual, mask), (predicted, mask))
+        counted = (
+            (actual, scored.weighted(1, predicted == actual)),
+            (actual, each),
+            (predicted, each),
+        )
         return [_per_class(xp, *pair, scored.task.outputs) for pair in counted]
     if metric == "accuracy":
-        return [mask.sum(-1), (mask & (predicted == actual)).sum(-1)]
+        return [each.sum(-1), scored.weighted(1, predicted == actual).sum(-1)]
 
     def centred(values: Any) -> Any:
         # Subtracting one of the values first makes a constant exactly zero.
@@ -175,7 +191,7 @@ def _sums(xp: Any, metric: str, scored: Scored, axis: int | None) -> list[Any]:
         terms = [p, a, p * p, a * a, p * a]
     else:
         terms = [abs(predicted - actual) ** (1 if metric == "mae" else 2)]
-    return [mask.sum(-1), *(xp.where(mask, term, 0).sum(-1) for term in terms)]
+    return [each.sum(-1), *(scored.weighted(term).sum(-1) for term in terms)]
 
 
 def _from_sums(xp: Any, metric: str, sums: list[Any]) -> Any:
@@ -197,4 +213,4 @@ def _per_class(xp: Any, labels: Any, counted: Any, classes: int) -> Any:
     groups = int(np.prod(leading))
     bins = (xp.arange(groups).reshape(*leading, 1) * classes + labels).ravel()
     length = {"minlength" if xp is np else "length": groups * classes}
-    return xp.bincount(bins, counted.ravel() * 1, **length).reshape(*leading, classes)
+    return xp.bincount(bins, counted.ravel(), **length).reshape(*leading, classes)

@@ -66,8 +66,8 @@ class OnlineProtocol(Protocol):
         with jax.debug_nans(False):
             online = getattr(history, "online", history).flattened()
             found = self._metrics(history, metric)
-            total = jnp.where(online.mask, online.loss, 0).sum(-1)
-            found["online_loss"] = total / online.mask.sum(-1)
+            total = online.weighted(online.loss).sum(-1)
+            found["online_loss"] = total / online.weighted(1).sum(-1)
             # A factor, so that a gradient is NaN too.
             factor = jnp.where(online.diverged.any(-1), jnp.nan, 1)
             return {name: value * factor for name, value in found.items()}
@@ -96,7 +96,7 @@ class OnlineProtocol(Protocol):
         return state._replace(learning=state.learning.marked_unless(is_same))
 
     def predict(self, state: Any, x: PyTree) -> jax.Array:
-        """The serving outputs for a batch of inputs: logits, or a standardised target."""
+        """The serving outputs for a batch of inputs: logits, or a standardised target or its log."""
         x = jax.tree.map(jnp.asarray, x, is_leaf=lambda node: isinstance(node, list))
         model, mask = self.trainer.model, jnp.ones(len(jax.tree.leaves(x)[0]), bool)
         width = eval_shape(model.apply, state.learning.train.weights, x, mask, None)[0].shape[1]

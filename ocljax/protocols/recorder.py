@@ -184,7 +184,9 @@ class Recorder:
         """`predicted` is in the target's own units, and may have a leading axis of runs."""
         store, written = self.stream.store, self.scoring.written
         actual = self.in_own_units((store.y if written is None else written)[ids])
-        truth = Scored(ids, None, actual, store.known[ids] & (ids >= 0), self.stream.task)
+        weight = None if store.weight is None else store.weight[ids].astype(float)
+        mask = store.known[ids] & (ids >= 0)
+        truth = Scored(ids, None, actual, mask, self.stream.task, weight=weight)
         return self.with_predictions(truth, predicted)
 
     def with_predictions(self, truth: Scored, predicted: np.ndarray) -> Scored:
@@ -194,7 +196,8 @@ class Recorder:
         elif not self.stream.task.is_regression:
             predicted = np.maximum(predicted, 0)
         actual = np.broadcast_to(truth.actual, mask.shape)
-        return Scored(truth.ids, predicted, actual, mask, truth.task, outputs)
+        weight = None if truth.weight is None else np.broadcast_to(truth.weight, mask.shape)
+        return Scored(truth.ids, predicted, actual, mask, truth.task, outputs, weight=weight)
 
     def predicted_rows(self, ids: np.ndarray, predicted: np.ndarray) -> Scored:
         """One run's predictions beside the truth, without the rows that could not be read."""

@@ -8,7 +8,7 @@ import numpy as np
 from jax.flatten_util import ravel_pytree
 
 from ocljax.core.model import Model, Weights
-from ocljax.core.rows import PADDING, Array, Index, ceil_div, lookup
+from ocljax.core.rows import PADDING, Array, Index, ceil_div, lookup, namespace
 from ocljax.core.stream import Stream
 from ocljax.core.task import Task
 from ocljax.protocols.loop import Steps, run_steps
@@ -87,14 +87,21 @@ def in_own_units(stream: Stream, values: Array) -> Array:
     """Class numbers as they are, and standardised targets as they were given."""
     if not stream.task.is_regression:
         return values
-    return values * stream.target_scale + stream.target_mean
+    return unscaled(values, stream.target_mean, stream.target_scale)
+
+
+def unscaled(values: Array, mean: Array, scale: Array) -> Array:
+    """The float32 that stands for a target of 0 gives exactly that, and not a hair less."""
+    xp = namespace(values, mean)
+    is_zero = (values == xp.asarray(-mean / scale).astype(np.float32)) & (mean != 0)
+    return xp.where(is_zero, 0, values * scale + mean)
 
 
 def scored(stream: Stream, task: Task, ids: jax.Array, outputs: jax.Array, period: Array) -> Scored:
     """Put the truth beside the outputs for `ids`. `task` has the loss."""
     y, mask = lookup(stream.store.y, ids), lookup(stream.store.known, ids)
     loss = task.loss(outputs.reshape(ids.size, task.outputs), y.ravel()).reshape(ids.shape)
-    predicted = outputs[..., 0] if task.is_regression else outputs.argmax(-1).astype(jnp.int32)
+    predicted = task.value(outputs) if task.is_regression else outputs.argmax(-1).astype(jnp.int32)
     # A classifier may rule a class out with a logit of minus infinity.
     is_broken = ~jnp.isfinite(outputs.max(-1))
     with jax.debug_nans(False):
@@ -105,4 +112,5 @@ def scored(stream: Stream, task: Task, ids: jax.Array, outputs: jax.Array, perio
         loss=loss,
         period=jnp.broadcast_to(period, ids.shape),
         diverged=is_broken & (ids >= 0),
+        weight=None if stream.store.weight is None else lookup(stream.store.weight, ids),
     )

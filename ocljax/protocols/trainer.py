@@ -85,7 +85,7 @@ class Trainer:
 
     def task(self, task: Task) -> Task:
         """`task` with this trainer's loss."""
-        return Task(task.classes, loss_for(task, self.loss))
+        return Task(task.classes, loss_for(task, self.loss), in_logs=task.in_logs)
 
     def learner(self, stream: Stream) -> Learner:
         task, numbers = self.task(stream.task), [str(n) for n in range(stream.task.classes or 0)]

@@ -79,6 +79,15 @@ def blind_sentence(result: Result) -> str:
     )
 
 
+def _interval_sentence(result: Result) -> str:
+    if (coverage := result.metrics.get("coverage")) is None:
+        return ""
+    return (
+        f"The {result.config['interval']:.0%} intervals hold {coverage:.1%} of the targets, and "
+        f"are {number(result.metrics['interval_width'])} wide on average."
+    )
+
+
 def run_summary(result: Result) -> RenderableType:
     counts, seconds, protocol = result.counts, result.seconds, result.config["protocol"]["name"]
     suffixes = {"": result.metric}
@@ -97,6 +106,7 @@ def run_summary(result: Result) -> RenderableType:
         + ("." if per_period is None else f" (avg_time {per_period:.3g} s a period)."),
         f"Took {seconds['total']:.1f} s: {seconds['compile']:.1f} s compiling, "
         f"{seconds['run']:.2f} s on the stream.",
+        _interval_sentence(result),
         "" if result.by_task else blind_sentence(result),
     ]
     title = Text(f"{result.name} under {protocol}: {result.status}\n", style="bold")

@@ -16,7 +16,6 @@ from ocljax.config.suitability import check_suits
 from ocljax.core.errors import InputError
 from ocljax.core.host_rows import Streamed
 from ocljax.core.rows import PADDING, ceil_div
-from ocljax.core.store import Store
 from ocljax.core.stream import Extent, Length, Parts, Stream
 from ocljax.data.dataset import Dataset
 from ocljax.data.delays import read_delays
@@ -175,8 +174,17 @@ class RunData:
     def host(self) -> Stream:
         """The stream as NumPy arrays, with only the shape of its inputs, and a float64 scale."""
         data = self.dataset
-        scaling = data.scaling or scaling_of(self.y, data.split, data.task)
+        first, weight = data.split.initial, None
+        if data.weights is not None:
+            from ocljax.data.encode.weights import relative  # It imports Arrow.
+
+            first, weight = (
+                first[data.weights[first] > 0],
+                relative(data.weights, data.fitting_rows),
+            )
+        scaling = data.scaling or scaling_of(self.y[first], data.task)
         stream = assemble(self.inputs, self.y, data.split, data.task, scaling)
+        stream = dataclasses.replace(stream, store=dataclasses.replace(stream.store, weight=weight))
         if self.delays is not None:
             stream = stream.delayed(self.delays)
         mean, scale = (np.array([value]) for value in scaling)
@@ -197,9 +205,10 @@ class RunData:
 
         shape = (bucket(count, self.input_bytes // max(count, 1)), *self.inputs.shape[1:])
         x = jax.ShapeDtypeStruct(shape, self.inputs.dtype)
+        labels = dataclasses.replace(stream.store, x=None)
         return dataclasses.replace(
             stream,
-            store=Store(x, _extended(stream.store.y, rows), _extended(stream.store.known, rows)),
+            store=dataclasses.replace(jax.tree.map(lambda a: _extended(a, rows), labels), x=x),
             train=parts(stream.train, max(rows, bucket(len(stream.train.ids) - 1)), periods),
             heldout=Parts(
                 np.full(1, PADDING, np.int32), np.zeros(1, np.int32)

@@ -15,7 +15,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 
 from ocljax.config.choices import Choice
 from ocljax.config.methods import build_method
@@ -38,7 +37,7 @@ from ocljax.runner.data import RunData
 from ocljax.runner.frozen import frozen_in, model_on, protocol_on, with_frozen
 from ocljax.runner.identity import program_fingerprint
 from ocljax.runner.streaming import holding
-from ocljax.storage.arrays import Arrays, filled, under
+from ocljax.storage.arrays import Arrays, filled, named, structured, under
 from ocljax.storage.cache import MemoryCache
 from ocljax.storage.program_cache import jax_settings, remembered
 
@@ -56,19 +55,6 @@ def shapes_of(tree: PyTree) -> PyTree:
 
 def tree_bytes(tree: PyTree) -> int:
     return sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
-
-
-def _named(tree: PyTree) -> Arrays:
-    return by_name(optax.tree.unwrap_random_key_data(tree))
-
-
-def _structured(like: PyTree, arrays: Arrays) -> PyTree:
-    def restore(name: str, wanted: Any) -> jax.Array:
-        is_key = jax.dtypes.issubdtype(wanted.dtype, jax.dtypes.prng_key)
-        return jax.random.wrap_key_data(arrays[name]) if is_key else arrays[name]
-
-    leaves = [restore(*pair) for pair in by_name(like).items()]
-    return jax.tree.unflatten(jax.tree.structure(like), leaves)
 
 
 class Functions:
@@ -119,18 +105,18 @@ class ModelFunctions(Functions):
         return model_on(model, stream).init(jax.random.key(seed), stream.example())
 
     def init(self, model: Choice, seed: Arrays, stream: Stream) -> Arrays:
-        return _named(self._init(model, seed["seed"], stream))
+        return named(self._init(model, seed["seed"], stream))
 
     def predict(
         self, model: Choice, weights: Arrays, stream: Stream, ids: jax.Array, count: jax.Array
     ) -> Arrays:
-        network, tree = model_on(model, stream), _structured(self.weights, weights)
+        network, tree = model_on(model, stream), structured(self.weights, weights)
         return {"predicted": predict_batches(network, tree, stream, ids, count).ravel()}
 
     def outputs(
         self, model: Choice, weights: Arrays, stream: Stream, ids: jax.Array, count: jax.Array
     ) -> Arrays:
-        network, tree = model_on(model, stream), _structured(self.weights, weights)
+        network, tree = model_on(model, stream), structured(self.weights, weights)
         found = predict_batches(network, tree, stream, ids, count, keeps_outputs=True)
         return {"predicted": found.reshape(-1, stream.task.outputs)}
 
@@ -139,7 +125,7 @@ class ModelFunctions(Functions):
         """What a user's model computes, and the weights that it starts from."""
         if self.text or is_eager():
             return "".join(self.config.user_code())
-        shapes, ids = jax.eval_shape(_named, self.weights), np.zeros((1, 2), np.int32)
+        shapes, ids = jax.eval_shape(named, self.weights), np.zeros((1, 2), np.int32)
         return program_fingerprint(
             self.jaxpr("init", self.config, {"seed": 0}, self.stream),
             self.jaxpr("outputs", self.config, shapes, self.stream, ids, 0),
@@ -198,7 +184,7 @@ class RunFunctions(Functions):
         self._length = length
 
     def start(self, config: TracedConfig, weights: Arrays, stream: Stream) -> Arrays:
-        return _named(self.once("_start")(config, _structured(self.model.weights, weights), stream))
+        return named(self.once("_start")(config, structured(self.model.weights, weights), stream))
 
     def _start(self, config: TracedConfig, weights: Weights, stream: Stream) -> PyTree:
         return protocol_on(config, stream).start(stream, weights, seed_of(config.seed))
@@ -208,7 +194,7 @@ class RunFunctions(Functions):
     ) -> tuple[Arrays, Arrays]:
         """Take a chunk of steps. It comes with any block of rows, as the run's own or shared."""
         config, (chunk, block) = own[0], own[1] or shared
-        stream, whole = holding(stream, block) if block else stream, _structured(self._state, state)
+        stream, whole = holding(stream, block) if block else stream, structured(self._state, state)
         with self._explaining():
             protocol = protocol_on(config, stream)
             try:
@@ -219,7 +205,7 @@ class RunFunctions(Functions):
                 # A user's method may need `clock.length` as a Python number.
                 stream = dataclasses.replace(stream, unpadded=self._length)
                 whole, report = protocol.run_chunk(whole, stream, chunk)
-        state = _named(whole)
+        state = named(whole)
         return state, report | position_of(state)
 
     def blank_chunk(self, data: RunData) -> PyTree:
@@ -235,13 +221,13 @@ class RunFunctions(Functions):
         return min(1 << (_PLANNED_ROWS // self.rows_a_step | 1).bit_length() - 1, _MOST_STEPS)
 
     def serve(self, config: TracedConfig, state: Arrays, stream: Stream) -> Arrays:
-        return _named(protocol_on(config, stream).serve(_structured(self._state, state)))
+        return named(protocol_on(config, stream).serve(structured(self._state, state)))
 
     def predict(
         self, config: TracedConfig, served: Arrays, stream: Stream, ids: jax.Array, count: jax.Array
     ) -> Arrays:
         """For a method with a `predict` of its own. The others share their model's programs."""
-        trainer, weights = protocol_on(config, stream).trainer, _structured(self.served, served)
+        trainer, weights = protocol_on(config, stream).trainer, structured(self.served, served)
         model = trainer.predictor(stream.task)
         found = predict_batches(model, weights, stream, ids, count, trainer.keeps_outputs)
         return {"predicted": jax.lax.collapse(found, 0, 2)}
@@ -284,7 +270,7 @@ class RunFunctions(Functions):
         """The shapes of a run's state."""
 
         def trace() -> dict[str, Any]:
-            shapes = jax.eval_shape(_named, self._state)
+            shapes = jax.eval_shape(named, self._state)
             return {name: (leaf.shape, leaf.dtype.name) for name, leaf in shapes.items()}
 
         found = self.fact("state", trace).items()

@@ -14,8 +14,10 @@ from ocljax.config.choices import plain
 from ocljax.config.methods import published_complexity
 from ocljax.config.models import commit_of
 from ocljax.core.debugging import is_eager
+from ocljax.protocols.interval import online_intervals
 from ocljax.results.result import Result
 from ocljax.runner.loop import TrainedRun
+from ocljax.runner.revealing import label_arrivals
 from ocljax.runner.spec import RunSpec
 
 if TYPE_CHECKING:
@@ -32,7 +34,10 @@ def make_result(trained: TrainedRun, job_seconds: tuple[float, float] | None = N
     diverged_at = int(log["diverged_at"]) if log["diverged_at"] >= 0 else None
     metrics, curves, gaps = summary.metrics, summary.curves, summary.notes
     recorder, whole = trained.recorder, {name: array[None] for name, array in log.items()}
-    status, search = "ok", None
+    status, search, bounds = "ok", None, None
+    if config.interval:
+        bounds, coverage = _intervals(trained, config.interval)
+        metrics = metrics | coverage
     if diverged_at is not None:
         status = "diverged"
         metrics, curves = dict.fromkeys(metrics), {name: [] for name in curves}
@@ -92,7 +97,7 @@ def make_result(trained: TrainedRun, job_seconds: tuple[float, float] | None = N
         higher_is_better=recorder.metric.higher_is_better,
     )
     saved = {
-        kind: _predictions(trained) if kind == "predictions" else trained.served
+        kind: _predictions(trained, bounds) if kind == "predictions" else trained.served
         for kind in result.saved_kinds
     }
     return dataclasses.replace(result, _saved=saved) if saved else result
@@ -124,7 +129,19 @@ def _slices(trained: TrainedRun) -> dict[str, dict[str, float | None]]:
     return found
 
 
-def _predictions(trained: TrainedRun) -> "pd.DataFrame":
+def _intervals(trained: TrainedRun, coverage: float) -> tuple[np.ndarray, dict[str, float]]:
+    """`low` and `high` for each online prediction, and their scores."""
+    spec, online = trained.spec, trained.recorder.online(trained.snapshot.log)
+    y = spec.data.dataset.y
+    predicted = np.full(len(y), np.nan)
+    predicted[online.ids] = online.predicted if trained.is_sound else np.nan
+    bounds = online_intervals(predicted, y, *label_arrivals(spec.config, spec.data), coverage)
+    (low, high), actual = bounds[:, online.ids[online.mask]], y[online.ids[online.mask]]
+    each = {"coverage": (low <= actual) & (actual <= high), "interval_width": high - low}
+    return bounds[:, online.ids], {n: x.mean() if len(x) else np.nan for n, x in each.items()}
+
+
+def _predictions(trained: TrainedRun, bounds: np.ndarray | None) -> "pd.DataFrame":
     import pandas as pd
 
     dataset, offsets = trained.spec.data.dataset, trained.recorder.stream.train.offsets
@@ -141,6 +158,8 @@ def _predictions(trained: TrainedRun) -> "pd.DataFrame":
         "target": dataset.y[online.ids],
         "prediction": online.predicted,
     }
+    if bounds is not None:
+        columns |= {"low": bounds[0], "high": bounds[1]}
     if classes := dataset.classes:
         codes = {"target": np.where(online.mask, online.actual, -1), "prediction": online.predicted}
         columns |= {name: pd.Categorical.from_codes(x, dataset.labels) for name, x in codes.items()}

@@ -108,7 +108,13 @@ def _check_suits(spec: RetrainSpec, estimator: Any) -> None:
             f"{config.metric} needs probabilities, and {name} has no predict_proba. Choose "
             "another metric or method.estimator."
         )
-    if config.class_weight and "sample_weight" not in inspect.signature(estimator.fit).parameters:
+    takes_weights = "sample_weight" in inspect.signature(estimator.fit).parameters
+    if spec.data.dataset.weights is not None and not takes_weights:
+        raise InputError(
+            f"data.weight cannot reach {name}, whose fit takes no sample_weight. Choose another "
+            "method.estimator, or remove data.weight."
+        )
+    if config.class_weight and not takes_weights:
         raise InputError(
             f"class_weight cannot reach {name}, whose fit takes no sample_weight. Set "
             "class_weight to null for this run, and weight the classes in method.params."
@@ -167,7 +173,7 @@ def _refit(spec: RetrainSpec, watcher: Watcher) -> TrainedRun:
             began = time.perf_counter()
             if is_due:
                 ids = np.sort(np.concatenate([ids, stream.regression.rows(0)]))
-                predict = _fitted(spec, rows(ids), data.y[ids])
+                predict = _fitted(spec, rows(ids), ids)
             seconds = time.perf_counter() - began
             recorder.record_scores(log, predict(rows(recorder.rows_to_score(log)))[None])
         except InputError:
@@ -210,9 +216,13 @@ def _frame_rows(x: Any) -> Callable[[np.ndarray], Any]:
     return pd.DataFrame(columns).take
 
 
-def _fitted(spec: RetrainSpec, x: np.ndarray, y: np.ndarray) -> Callable[[np.ndarray], np.ndarray]:
+def _fitted(
+    spec: RetrainSpec, x: np.ndarray, ids: np.ndarray
+) -> Callable[[np.ndarray], np.ndarray]:
     """A function from rows to their predictions, in the form that the recorder takes."""
-    estimator, stream = spec.estimator(), spec.data.host
+    estimator, stream, y = spec.estimator(), spec.data.host, spec.data.y[ids]
+    weights = spec.data.dataset.weights
+    weighted = {} if weights is None else {"sample_weight": weights[ids]}
 
     def ask(what: str, rows: np.ndarray) -> np.ndarray:
         with warnings.catch_warnings():  # LightGBM names the columns itself, and then misses them.
@@ -223,7 +233,7 @@ def _fitted(spec: RetrainSpec, x: np.ndarray, y: np.ndarray) -> Callable[[np.nda
         return answer if what == "predict_proba" else answer.reshape(len(rows))
 
     if stream.task.is_regression:
-        estimator.fit(x, y)
+        estimator.fit(x, y, **weighted)
         if hasattr(estimator, "classes_"):
             raise _wrong_task(spec)
         return lambda rows: (ask("predict", rows) - stream.target_mean) / stream.target_scale
@@ -233,7 +243,9 @@ def _fitted(spec: RetrainSpec, x: np.ndarray, y: np.ndarray) -> Callable[[np.nda
     if len(seen) > 1:
         given = weights_by_number(spec.config.class_weight, spec.data.dataset.classes)
         each = np.take(given, seen) if isinstance(given, tuple) else len(y) / len(seen) / counts
-        estimator.fit(x, codes, **({"sample_weight": each[codes]} if given else {}))
+        if given:
+            weighted = {"sample_weight": each[codes] * weighted.get("sample_weight", 1)}
+        estimator.fit(x, codes, **weighted)
 
     def predict(rows: np.ndarray) -> np.ndarray:
         chosen = ask("predict", rows) if len(seen) > 1 else np.zeros(len(rows))

@@ -9,9 +9,9 @@ import numpy as np
 from ocljax.config.schema import Config
 from ocljax.config.traced import traced_config
 from ocljax.core.errors import InputError
+from ocljax.core.losses import check_counts
 from ocljax.core.randomness import seed_of
 from ocljax.data.delays import own_periods, periods_due
-from ocljax.data.encode.label_history import Arrivals, Beside, label_history
 from ocljax.protocols.feedback import Feedback, arrivals
 from ocljax.runner.data import RunData
 from ocljax.storage.cache import fingerprint_of
@@ -36,10 +36,13 @@ class Views:
         shown = (*timing, protocol["alpha"], config.seed if protocol["alpha"] < 1 else None)
         if not protocol.entry.by_period and data.dataset.moments is not None:
             data = self._view(_with_ties_waiting, config, data, timing)
+        if config.in_logs:
+            data = self._view(_as_counts, config, data, None)
         if data.may_have_wild_targets:
             data = self._view(_with_bounded_targets, config, data, shown)
-        if _reads_history(config, data):
-            data = self._view(_with_history, config, data, shown)
+        if config.model.entry.recipe.encoding(config.model) and not data.dataset.is_complete:
+            wanted = (*shown, config.model["history"])
+            data = self._view(_with_history, config, data, wanted)
         return data
 
     def _view(
@@ -102,6 +105,11 @@ def _with_late_labels(config: Config, data: RunData) -> RunData:
     return data.but(dataset=dataclasses.replace(dataset, split=split), delays=delays)
 
 
+def _as_counts(config: Config, data: RunData) -> RunData:
+    check_counts(data.dataset.y)
+    return data.but(dataset=dataclasses.replace(data.dataset, in_logs=True))
+
+
 def _with_bounded_targets(config: Config, data: RunData) -> RunData:
     """Only labels that have been revealed have a say in what is wild."""
     from ocljax.data.encode.wild import bounded_targets  # It imports Arrow.
@@ -117,24 +125,49 @@ def _with_bounded_targets(config: Config, data: RunData) -> RunData:
     return data if np.array_equal(bounded, y, equal_nan=True) else data.but(taught=bounded)
 
 
-def _reads_history(config: Config, data: RunData) -> bool:
-    # Between tasks the last label gives the task away, and a test set has no last label.
-    is_wanted = config.model.entry.recipe.reads_labels(config.model)
-    if not is_wanted or config.protocol.entry.by_period or data.dataset.split.tasks:
-        return False
-    from ocljax.data.encode.basis import TabularRows  # It imports pandas.
-
-    return isinstance(data.dataset.x, TabularRows)
-
-
 def _with_history(config: Config, data: RunData) -> RunData:
-    dataset, stream = data.dataset, data.host
+    from ocljax.data.encode.label_history import Beside, Facts, fit_history  # It imports pandas.
+
+    dataset, stream, by_period = data.dataset, data.host, config.protocol.entry.by_period
     rows: Any = dataset.x
-    known = _arrivals(config, data)
-    history = label_history(rows, stream.store.y, stream.task.classes, known, dataset.fitting_rows)
-    fingerprint = fingerprint_of(dataset.fingerprint, history)
-    dataset = dataclasses.replace(dataset, x=Beside(rows, history), fingerprint=fingerprint)
-    return data.but(dataset=dataset)
+    labelled, counts = label_arrivals(config, data)
+    facts, first = Facts.of(rows, stream.store.y), np.isin(labelled, dataset.split.initial)
+    history = fit_history(
+        facts.take(labelled[first]),
+        np.append(0, first.cumsum())[counts[labelled[first]]],
+        task=stream.task,
+        scaling=(stream.target_mean.item(), stream.target_scale.item()),
+        # Between tasks the last label gives the task away, and a test set has no last label.
+        reads_labels=config.model["history"] and not dataset.split.tasks,
+        in_real_time=not by_period,
+    )
+    columns = history.columns(facts, facts.take(labelled), counts)
+    fingerprint = fingerprint_of(dataset.fingerprint, columns)
+    widened: Any = {"x": Beside(rows, columns), "fingerprint": fingerprint, "history": history}
+    widened |= {"is_complete": True}
+    return data.but(dataset=dataclasses.replace(dataset, **widened))
+
+
+def label_arrivals(config: Config, data: RunData) -> tuple[np.ndarray, np.ndarray]:
+    """The labelled rows as they arrive, and for each row how many had when it was predicted."""
+    labelled, counts = (_by_period if config.protocol.entry.by_period else _by_batch)(config, data)
+    if (weights := data.dataset.weights) is None:
+        return labelled, counts
+    do_count = weights[labelled] > 0
+    return labelled[do_count], np.append(0, do_count.cumsum())[counts]
+
+
+def _by_period(config: Config, data: RunData) -> tuple[np.ndarray, np.ndarray]:
+    from ocljax.data.encode.label_history import first_counts
+
+    dataset, feedback = data.dataset, _feedback(config, data)
+    first, own = np.sort(dataset.split.initial), own_periods(dataset)
+    later = feedback.history[feedback.revealed_offsets[1] :]
+    counts = len(first) + feedback.revealed_offsets[own] - feedback.revealed_offsets[1]
+    early = np.flatnonzero(own == 0)
+    ages, moments = (None if x is None else x[early] for x in (dataset.ages, dataset.moments))
+    counts[early] = first_counts(np.isin(early, first), ages, moments)
+    return np.append(first, later), counts
 
 
 def _feedback(config: Config, data: RunData) -> Feedback:
@@ -143,7 +176,7 @@ def _feedback(config: Config, data: RunData) -> Feedback:
     return protocol.prepare(seed_of(config.seed), data.padded)["feedback"]
 
 
-def _arrivals(config: Config, data: RunData) -> Arrivals:
+def _by_batch(config: Config, data: RunData) -> tuple[np.ndarray, np.ndarray]:
     stream, size = data.host, config.batch_size
     delay = 0 if config.delay_column else config.protocol["label_delay"]
     arriving, offsets = arrivals(_feedback(config, data), stream, size)
@@ -168,4 +201,4 @@ def _arrivals(config: Config, data: RunData) -> Arrivals:
     if (moments := data.dataset.moments) is not None:
         # Rows of the warm-up, and held-out ones, must not hear of their own time either.
         counts = np.minimum(counts, np.maximum.accumulate(moments[labelled]).searchsorted(moments))
-    return Arrivals(labelled, counts, places, size * (delay + 0.5))
+    return labelled, counts

@@ -103,6 +103,7 @@ class RunSpec:
             "python": self.python_content,
             "revision": self._revision,
             "jax": numeric_settings(),
+            **({"interval": config.interval} if config.interval else {}),
         } | ({"slowness": str(self.slowness)} if self._pays_for_observing else {})
 
     @property
@@ -188,7 +189,7 @@ class RunSpec:
     @property
     def keeps_rows(self) -> bool:
         return not self.is_initial and (
-            "predictions" in self.config.save or bool(self.config.slices)
+            "predictions" in self.config.save or bool(self.config.slices or self.config.interval)
         )
 
     @property
@@ -265,6 +266,8 @@ class Resolver:
         if notes := guessed + _notes(config, data):
             config = dataclasses.replace(config, notes=tuple(dict.fromkeys(config.notes + notes)))
         data = self._views.of(config, data)
+        if history := data.dataset.history:
+            config = dataclasses.replace(config, model=config.model.but(**history.layout))
         traced = traced_config(config, data.dataset.classes, self._complexity(config, data))
         spec = RunSpec(config, data, traced, self._cache)
         spec.functions.state  # noqa: B018  Tracing lets a method refuse the task.

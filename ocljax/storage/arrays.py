@@ -6,6 +6,7 @@ from typing import Any, BinaryIO, TypeAlias
 
 import jax
 import numpy as np
+import optax
 import safetensors.numpy
 
 from ocljax.core.errors import InputError
@@ -14,6 +15,20 @@ from ocljax.core.trees import by_name
 
 Arrays: TypeAlias = dict[str, Any]
 """A pytree's leaves, named by their paths. It is the form in which states are held and stored."""
+
+
+def named(tree: PyTree) -> Arrays:
+    """`by_name`, with random keys as plain numbers. `structured` undoes it."""
+    return by_name(optax.tree.unwrap_random_key_data(tree))
+
+
+def structured(like: PyTree, arrays: Arrays) -> PyTree:
+    def restore(name: str, wanted: Any) -> jax.Array:
+        is_key = jax.dtypes.issubdtype(wanted.dtype, jax.dtypes.prng_key)
+        return jax.random.wrap_key_data(arrays[name]) if is_key else arrays[name]
+
+    leaves = [restore(*pair) for pair in by_name(like).items()]
+    return jax.tree.unflatten(jax.tree.structure(like), leaves)
 
 
 def under(prefix: str, arrays: Mapping[str, Any]) -> Arrays:
@@ -39,11 +54,11 @@ def filled(like: PyTree, arrays: Mapping[str, Any]) -> PyTree:
         grown[tuple(map(slice, stored.shape))] = stored
         return grown
 
-    named = by_name(like)
+    leaves = by_name(like)
     # A model that has lost a layer or a bias would otherwise load, and predict something else.
-    if unmatched := named.keys() ^ arrays.keys():
+    if unmatched := leaves.keys() ^ arrays.keys():
         raise misfit(min(unmatched))
-    return jax.tree.unflatten(jax.tree.structure(like), [fill(*pair) for pair in named.items()])
+    return jax.tree.unflatten(jax.tree.structure(like), [fill(*pair) for pair in leaves.items()])
 
 
 def misfit(name: str) -> InputError:

@@ -83,7 +83,7 @@ def assemble(
 ) -> Stream:
     """A stream of host arrays. A regression's target is standardised, by default on period 0."""
     known = ~np.isnan(y)
-    mean, scale = scaling or scaling_of(y, split, task)
+    mean, scale = scaling or scaling_of(y[split.initial], task)
     targets = np.where(known, (y - mean) / scale, 0)
     return Stream(
         store=Store(x, targets.astype(np.float32 if task.is_regression else np.int32), known),
@@ -106,9 +106,11 @@ def assemble(
     )
 
 
-def scaling_of(y: np.ndarray, split: Split, task: Task) -> tuple[float, float]:
-    is_scaled = task.is_regression and len(split.initial)
-    return mean_and_scale(y[split.initial]) if is_scaled else (0.0, 1.0)
+def scaling_of(y: np.ndarray, task: Task) -> tuple[float, float]:
+    """From period 0's targets. Counts keep their zero, and are divided by their mean."""
+    if not (task.is_regression and len(y)):
+        return 0.0, 1.0
+    return (0.0, float(y.mean()) or 1.0) if task.in_logs else mean_and_scale(y)
 
 
 def mean_and_scale(values: np.ndarray) -> tuple[float, float]:

@@ -17,11 +17,12 @@ from ocljax.data.read.frame import Frame
 from ocljax.data.read.times import Time, as_dates, read_times
 from ocljax.streams.arrays import mean_and_scale
 
-Cycle: TypeAlias = Literal["day", "week", "year"]
+Cycle: TypeAlias = Literal["day", "hours", "week", "year", "weeks"]
+"""`hours` and `weeks` are finer forms of `day` and `year`. Only older live folders have `day`."""
 
 _QUANTILES, _MOST_LEVELS, _MOST_RAMPS = 4, 32, 1024
 _BEYOND = np.array([1, 3])  # In ranges of the fitting rows, which a season or a trend will leave.
-_HOURS_APART, _BLOCK_NUMBERS = 2, 2**17
+_BLOCK_NUMBERS, _YEAR = 2**17, 365.2425
 
 
 class Basis(Record):
@@ -99,6 +100,16 @@ class TabularRows:
         """All that decides the rows."""
         return self.codes, self.z, self.flags, self.days, self.ramps, np.array(self.shape)
 
+    @classmethod
+    def joined(cls, parts: Sequence["TabularRows"]) -> "TabularRows":
+        own = zip(*(part.arrays[:4] for part in parts), strict=True)
+        codes, z, flags, days = map(np.concatenate, own)
+        return cls(codes, z, flags, days, parts[0].ramps, parts[0].cycles)
+
+    def take(self, ids: np.ndarray) -> "TabularRows":
+        codes, z, flags, days = (part[ids] for part in self.arrays[:4])
+        return TabularRows(codes, z, flags, days, self.ramps, self.cycles)
+
     def __getitem__(self, ids: np.ndarray, /) -> np.ndarray:
         flat, width = np.ravel(ids), self.shape[1]
         rows, step = np.empty((len(flat), width), self.dtype), max(1, _BLOCK_NUMBERS // width)
@@ -114,18 +125,18 @@ class TabularRows:
         return rows.reshape(*np.shape(ids), width)
 
 
-_WIDTHS = {"day": 24 // _HOURS_APART, "week": 7, "year": 2}
+_WIDTHS = {"day": 12, "hours": 24, "week": 7, "year": 2, "weeks": 52}
 
 
 def _place_in(cycle: Cycle, days: np.ndarray) -> np.ndarray:
     each = np.arange(count := _WIDTHS[cycle])
-    if cycle == "day":
-        apart = np.abs((days % 1 * count - each + count / 2) % count - count / 2)
-        return 2 * np.maximum(1 - apart, 0)
     if cycle == "week":
         return np.floor(days) % 7 == each
-    # One wave, as anything finer would learn single days by heart in the first year.
-    return np.cos(2 * np.pi * (days / 365.2425 - each / 4))
+    if cycle == "year":
+        return np.cos(2 * np.pi * (days / _YEAR - each / 4))
+    turns = days / _YEAR if cycle == "weeks" else days
+    apart = np.abs((turns % 1 * count - each + count / 2) % count - count / 2)
+    return 2 * np.maximum(1 - apart, 0)
 
 
 def _days(dates: np.ndarray) -> np.ndarray:
@@ -157,8 +168,10 @@ def _fit(z: np.ndarray, scaling: Sequence[tuple[float, float]], dates: np.ndarra
     if dates is not None:
         days = np.unique(_days(dates))
         step = np.diff(days).min(initial=np.inf)
-        cycles += ["day"] if (days % 1).any() and step < 1 else []
+        cycles += ["hours"] if (days % 1).any() and step < 1 else []
         cycles += ["week", "year"] if step < 7 or len(days) == 1 else ["year"]
+        # Before a whole year has been seen, single weeks would only be learned by heart.
+        cycles += ["weeks"] if np.ptp(days) > _YEAR and step < 14 else []
     return Basis(knots=tuple(knots), cycles=tuple(cycles))
 
 

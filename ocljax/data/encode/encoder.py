@@ -14,6 +14,7 @@ from ocljax.data.encode.basis import Basis, basis_for, dates_of
 from ocljax.data.encode.column_kinds import settle_decimal
 from ocljax.data.encode.features import Category, Encoding, Features, Number
 from ocljax.data.encode.images import Images
+from ocljax.data.encode.label_history import History
 from ocljax.data.encode.ordering import in_time_order
 from ocljax.data.encode.target import Target
 from ocljax.data.encode.text import Text
@@ -33,6 +34,8 @@ class Encoder(Record):
     Attributes:
         basis: For `model: tabular`, how a table's numbers and dates are widened.
         beside: The columns that go with a text or an image.
+        history: In a live `tabular`, how earlier labels become further inputs.
+        weight: The column of row weights.
     """
 
     format: Literal[1] = 1
@@ -42,6 +45,8 @@ class Encoder(Record):
     conventions: Conventions
     basis: Added[Basis] = None
     beside: Added[Features] = None
+    history: Added[History] = None
+    weight: Added[str] = None
 
     @property
     def names(self) -> list[str]:

@@ -20,7 +20,7 @@ from ocljax.streams.arrays import is_constant, mean_and_scale
 
 KEPT_CATEGORIES = 256
 SPARE_CATEGORIES = 16
-_EMBEDDED_CATEGORIES, _EMBEDDED_SPARE = 2**14, 128
+_EMBEDDED_CATEGORIES, _EMBEDDED_SPARE = 2**16, 128
 _TALLEST = 6  # Among many categories a few are usually common, and √k would overstate those.
 # A column that was constant is rescaled once it has moved this many times max(1, |constant|), so
 # that its greatest value so far becomes `_RESCALED`. Until then, more counts by its logarithm.
@@ -148,6 +148,7 @@ class Category(Record):
 
     Attributes:
         spare: How many slots were free at first, if not the usual number.
+        grows: Whether the slots double when they run out, as a table of embeddings can.
     """
 
     kind: Literal["category"] = "category"
@@ -155,6 +156,7 @@ class Category(Record):
     values: tuple[str, ...]
     slots: int
     spare: Added[int] = None
+    grows: Added[bool] = None
 
     @property
     def width(self) -> int:
@@ -170,15 +172,21 @@ class Category(Record):
         self, frame: Frame, conventions: Conventions, how: Encoding
     ) -> tuple[np.ndarray, np.ndarray, "Category"]:
         labels = read_labels(frame, self.name, conventions, self.values)
-        values = tuple(dict.fromkeys([*self.values, *labels.keys * how.learn]))[: self.slots]
-        slot_of = {value: slot for slot, value in enumerate(values)}
-        slot = labels.mapped([slot_of.get(key, self.slots) for key in labels.keys], missing=0)
+        values, slots = tuple(dict.fromkeys([*self.values, *labels.keys * how.learn])), self.slots
+        while self.grows and slots < min(len(values), _EMBEDDED_CATEGORIES):
+            slots = min(2 * slots, _EMBEDDED_CATEGORIES)
+        slot_of = dict(zip(values, range(slots), strict=False))
+        slot = labels.mapped([slot_of.get(key, slots) for key in labels.keys], missing=0)
         if not how.is_live and not conventions.exact_labels:
             how.notes += category_notes(self.name, labels)
         left_over = sum(key not in slot_of for key in labels.keys)
-        if left_over > 1 and len(values) == self.slots:
-            self._note_crowd(frame, slot == self.slots, left_over, how)
-        return slot, (labels.of_row >= 0) * self.height, self.but(values=values)
+        if left_over > 1 and len(values) > slots - (not self.grows):
+            self._note_crowd(frame, slot == slots, left_over, how)
+        return (
+            slot,
+            (labels.of_row >= 0) * self.height,
+            self.but(values=values[:slots], slots=slots),
+        )
 
     def _note_crowd(self, frame: Frame, shared: np.ndarray, count: int, how: Encoding) -> None:
         # A column whose values hardly repeat is an id, which more slots would not help.
@@ -257,7 +265,7 @@ class Features(Record):
             np.add(slot, start, out=slots[index], dtype=np.int32, casting="unsafe")
             start += column.width
             grown.append(column)
-        return SparseRows(slots.T, values.T, self.width), self.but(columns=tuple(grown))
+        return SparseRows(slots.T, values.T, start), self.but(columns=tuple(grown))
 
 
 def fit_features(
@@ -344,11 +352,8 @@ def _fit_category(
         )
     kept = [key for _, key in sorted(zip(-labels.counts, labels.keys, strict=True))]
     most = _EMBEDDED_CATEGORIES if embedded else KEPT_CATEGORIES
-    if embedded and spare is None and count <= most:
-        # Twice Chao's estimate of the categories that these rows have missed.
-        once, twice = ((labels.counts == n).sum() for n in (1, 2))
-        unseen = max(once * (once - 1) // (twice + 1), count // 2)
-        spare = int(max(min(unseen, most - count), _EMBEDDED_SPARE))
+    if grows := embedded and spare is None and count <= most:
+        spare = _EMBEDDED_SPARE
     if count > most + (spare or 0):
         notes.append(
             f"Column '{name}' has {count:,} categories. The {most + (spare or 0):,} "
@@ -359,4 +364,5 @@ def _fit_category(
     else:
         # The usual spare slots would only go to the first of the rare values.
         slots = most + (spare or 0)
-    return Category(name=name, values=tuple(sorted(kept[:slots])), slots=slots, spare=spare)
+    values = tuple(sorted(kept[:slots]))
+    return Category(name=name, values=values, slots=slots, spare=spare, grows=grows or None)

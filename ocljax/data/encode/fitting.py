@@ -16,6 +16,7 @@ from ocljax.data.encode.roles import Roles
 from ocljax.data.encode.suspects import feature_notes, guess_notes, note_wild_targets, target_notes
 from ocljax.data.encode.target import Target, fit_target
 from ocljax.data.encode.text import Text
+from ocljax.data.encode.weights import read_weights
 from ocljax.data.read.conventions import Conventions
 from ocljax.data.read.frame import Frame, normalised
 from ocljax.data.read.numbers import scan_numbers
@@ -38,6 +39,14 @@ class Labelled:
     def take(self, rows: np.ndarray) -> "Labelled":
         times = None if self.times is None else self.times.take(rows)
         return replace(self, frame=self.frame.take(rows), times=times, y=self.y[rows])
+
+    @property
+    def weights(self) -> np.ndarray | None:
+        if (column := self.roles.weight) is None:
+            return None
+        if self.frame.find(column, "data.weight") == self.target.name:
+            raise InputError(f"'{column}' is both data.weight and data.target. Change one.")
+        return read_weights(self.frame, column, self.conventions, ~np.isnan(self.y))
 
     @property
     def notes(self) -> list[str]:
@@ -92,9 +101,8 @@ class Labelled:
     def with_inputs(self, inputs: Features | Text | Images) -> tuple[Encoder, list[str]]:
         given, conventions = self.roles.time, self.conventions
         time = tuple(given) if isinstance(given, list) else given
-        return Encoder(
-            inputs=inputs, target=self.target, time=time, conventions=conventions
-        ), self.notes
+        encoder = Encoder(inputs=inputs, target=self.target, time=time, conventions=conventions)
+        return encoder.but(weight=self.roles.weight), self.notes
 
 
 def labelled(frame: Frame, roles: Roles, apart: Sequence[str] = ()) -> Labelled:
@@ -109,6 +117,7 @@ def labelled(frame: Frame, roles: Roles, apart: Sequence[str] = ()) -> Labelled:
     numeric = [c for c in features if c in listed or not (c in categorical or frame.is_nominal(c))]
     if roles.task == "regression" or not (roles.task or roles.classes or frame.is_nominal(name)):
         numeric.append(name)
+    numeric += [frame.find(roles.weight, "data.weight")] if roles.weight else []
     conventions = settle_decimal(frame, numeric, settle_units(frame, numeric, roles.conventions))
     frame, times, conventions = in_time_order(frame, roles.time, conventions)
     if roles.wild != "keep" and roles.classes is None and not frame.is_nominal(name):

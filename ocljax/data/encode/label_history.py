@@ -1,19 +1,24 @@
-"""Recent labels as inputs. A row is told only of labels that had arrived when it was predicted."""
+"""Recent labels as inputs. A row is told only of labels that had arrived when it was predicted.
+
+The columns come in the order in which `tabular` takes them apart: plain inputs, then any hints
+for each class, or a regression's anchor.
+"""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from ocljax.core.host_rows import HostRows
-from ocljax.data.encode.series import recent_sums
+from ocljax.core.task import Task
+from ocljax.data.encode.basis import TabularRows
+from ocljax.data.encode.series import Earlier, find_series, series_numbers
+from ocljax.data.read.conventions import Record
 
-if TYPE_CHECKING:
-    from ocljax.data.encode.basis import TabularRows
-
-_WINDOWS, _CATEGORY_WINDOWS = (1, 10, 100), (1, 10)
-_MOST_CLASSES, _MOST_COLUMNS = 64, 32
-_GRID = 2**16
+_WINDOWS, _CATEGORY_WINDOWS, _SERIES_WINDOWS = (1, 10, 100), (1, 10), (1, 4, 64)
+_ANCHOR_WINDOW, _NEIGHBOURS, _BLOCK_ROWS = 64, 1000, 256
+_MOST_CLASSES, _MOST_CATEGORIES, _MOST_NUMBERS = 128, 8, 32
+_FIRST_PARTS, _PANEL = 8, 1 / 3
+_GRID, _FARTHEST = 2**20, 1000
 _FAR = 10  # In standard deviations. Beyond it, a wild label counts by its logarithm.
 
 
@@ -21,7 +26,7 @@ _FAR = 10  # In standard deviations. Beyond it, a wild label counts by its logar
 class Beside:
     """Rows with more columns."""
 
-    left: HostRows
+    left: TabularRows
     right: np.ndarray
     dtype = np.dtype(np.float32)
 
@@ -29,62 +34,256 @@ class Beside:
     def shape(self) -> tuple[int, ...]:
         return self.left.shape[0], self.left.shape[1] + self.right.shape[1]
 
+    def take(self, ids: np.ndarray) -> "Beside":
+        return Beside(self.left.take(ids), self.right[ids])
+
     def __getitem__(self, ids: np.ndarray, /) -> np.ndarray:
         return np.concatenate([self.left[ids], self.right[ids]], -1)
 
 
-@dataclass(frozen=True)
-class Arrivals:
-    """When labels arrive.
+class Facts(NamedTuple):
+    """What is read of some rows. `y` has class numbers or standardised targets."""
+
+    codes: np.ndarray
+    z: np.ndarray
+    days: np.ndarray
+    y: np.ndarray
+
+    @classmethod
+    def of(cls, x: TabularRows, y: np.ndarray | None = None) -> "Facts":
+        y = np.zeros(len(x.z)) if y is None else y
+        return cls(x.codes.astype(np.int64), np.arcsinh(x.z), x.days, y.astype(np.float32))
+
+    def take(self, rows: Any) -> "Facts":
+        return Facts(*(part[rows] for part in self))
+
+    def join(self, later: "Facts") -> "Facts":
+        return Facts(*map(np.concatenate, zip(self, later, strict=True)))
+
+
+class History(Record):
+    """What the labels of the first rows have decided.
 
     Attributes:
-        labelled: The ids of the rows whose labels ever arrive, in the order in which they do.
-        counts: For every row, how many of those had come when it was predicted.
-        places: For every row, its place in the stream.
-        usual_gap: About how many rows lie between a row and the last label.
+        in_real_time: Whether labels are fresh enough to tell of rows outside their own series.
+        series: The categories that together name a panel's series.
+        slow: The numbers in which a row is like the one before, and `slow_in_series` in its series.
+        spread: How far a series' labels usually lie from their median.
+        step: The usual days between a row and the last label of its series.
+        scaling: A regression's mean and scale, by which the labels are standardised.
+        in_logs: Whether the model's output is a logarithm.
     """
 
-    labelled: np.ndarray
-    counts: np.ndarray
-    places: np.ndarray
-    usual_gap: float
+    classes: int | None
+    reads_labels: bool
+    in_real_time: bool
+    series: tuple[int, ...] = ()
+    categories: int = 0
+    slow: tuple[int, ...] = ()
+    slow_in_series: tuple[int, ...] = ()
+    spread: float = 1
+    step: float = 1
+    scaling: tuple[float, float] = (0, 1)
+    in_logs: bool = False
+
+    @property
+    def layout(self) -> dict[str, Any]:
+        """The settings by which `tabular` finds these columns."""
+        hints = sum(len(windows) for _, windows in self._groups) + 1
+        return {"anchored": self.classes is None, "hints": hints * self._has_hints}
+
+    def columns(self, rows: Facts, past: Facts, counts: np.ndarray | None = None) -> np.ndarray:
+        """They are zero where there is nothing to tell.
+
+        Args:
+            past: The labelled rows, in the order in which their labels arrive.
+            counts: For each row, how many of those had come. By default all.
+        """
+        counts = np.full(len(rows.y), len(past.y)) if counts is None else counts
+        labels, inputs, means = _as_columns(past.y, self.classes), [rows.z[:, :0]], []
+        level, unit = np.zeros((len(counts), 1)), np.ones((len(counts), 1))
+        for columns, windows in self._groups:
+            earlier = _earlier(rows, past, counts, columns)
+            found = earlier.means(labels, *windows)
+            if windows is _WINDOWS:
+                inputs += _moves(rows, past, earlier, self.slow, 1, self.step)
+            if windows is _SERIES_WINDOWS:
+                inputs += _moves(rows, past, earlier, self.slow_in_series, 4, self.step)
+                inputs.append(np.minimum(earlier.counts / _ANCHOR_WINDOW, 1))
+                if self.classes is None:
+                    level, unit = _level_and_spread(earlier, past.y, self.spread)
+                    found = [np.arcsinh((mean - level) / unit) for mean in found]
+                    inputs += [np.arcsinh(level), np.log(unit / self.spread) / 2]
+                    if self.in_logs:
+                        (mean,) = earlier.means(labels, _ANCHOR_WINDOW)
+                        level, unit = np.log(mean + 0.1) * (earlier.counts > 0), unit**0
+            means += found
+        if self._has_hints:
+            # The network adds the last hint to its logits from the start, and learns the others.
+            votes = _votes(rows, past, counts, labels > 0) if self._has_neighbours else None
+            means.append(0 * means[0] if votes is None else np.log(votes + 0.02))
+        if self.classes is None:
+            means = [_FAR * np.arcsinh(mean / _FAR) for mean in means]
+            zero = np.float32(-self.scaling[0] / self.scaling[1])
+            is_unsigned = (counts <= np.append(past.y < zero, True).argmax())[:, None]
+            is_unsigned &= zero > -_FARTHEST and not self.in_logs
+            means += [level, unit, zero * is_unsigned, is_unsigned]
+        return np.concatenate(inputs + means, 1, dtype=np.float32, casting="unsafe")
+
+    def trimmed(self, past: Facts) -> Facts:
+        """Those of `past` that a later row's columns can still depend on."""
+        kept = np.arange(len(past.y))[::-1] < _NEIGHBOURS * self._has_neighbours
+        if self.classes is None and len(past.y):
+            kept[past.y.argmin()] = True
+        for columns, windows in self._groups:
+            newest_first = past.take(slice(None, None, -1))
+            later = _earlier(newest_first, newest_first, np.arange(len(kept)), columns).counts
+            kept |= later[::-1, 0] < max(windows)
+        return past.take(kept)
+
+    @property
+    def _has_hints(self) -> bool:
+        return (self.classes or 0) > 2 and bool(self._groups)
+
+    @property
+    def _has_neighbours(self) -> bool:
+        return self.in_real_time and self._has_hints
+
+    @property
+    def _groups(self) -> list[tuple[tuple[int, ...], tuple[int, ...]]]:
+        """Each set of categories that a row shares with the labels that it is told of."""
+        groups: list[Any] = [(self.series, _SERIES_WINDOWS)] if self.series else []
+        if self.reads_labels and self.in_real_time:
+            groups += [((), _WINDOWS), *(((n,), _CATEGORY_WINDOWS) for n in range(self.categories))]
+        return groups
 
 
-def label_history(
-    x: "TabularRows", y: np.ndarray, classes: int | None, arrivals: Arrivals, fitting: np.ndarray
+def fit_history(
+    first: Facts,
+    counts: np.ndarray,
+    *,
+    task: Task,
+    scaling: tuple[float, float],
+    reads_labels: bool,
+    in_real_time: bool,
+) -> History:
+    """From the rows that the initial model is trained on. `counts` is as for `History.columns`."""
+    classes = task.classes
+    reads_labels = reads_labels and (classes or 0) <= _MOST_CLASSES
+    history = History(
+        classes=classes,
+        reads_labels=reads_labels,
+        in_real_time=in_real_time,
+        categories=min(first.codes.shape[1], _MOST_CATEGORIES if (classes or 0) <= 2 else 2),
+        slow=_slow_columns(first.z),
+        scaling=scaling,
+        in_logs=task.in_logs,
+    )
+    series = _panel(first, counts, classes) if reads_labels else ()
+    earlier = _earlier(first, first, counts, series)
+    history = history.but(step=_typical(first.days - earlier.last(first.days, 1)[:, 0]))
+    if not series:
+        return history
+    in_series = np.argsort(series_numbers(first.codes[:, series]), kind="stable")
+    return history.but(
+        series=series,
+        slow_in_series=_slow_columns(first.z[in_series]),
+        spread=_typical(_level_and_spread(earlier, first.y, 0)[1][earlier.counts > 1]),
+    )
+
+
+def _panel(first: Facts, counts: np.ndarray, classes: int | None) -> tuple[int, ...]:
+    """The series, if their recent labels explain most of the target. Else embeddings do better."""
+    labels, later = _as_columns(first.y, classes), slice(len(counts) // 2, None)
+    if not (series := tuple(find_series(first.codes, labels, counts))):
+        return ()
+    guesses = (*_earlier(first, first, counts, series).means(labels, 4), labels.mean(0))
+    own, overall = (np.abs(labels - guess)[later].sum() for guess in guesses)
+    return series if own < _PANEL * overall else ()
+
+
+def first_counts(
+    labelled: np.ndarray, ages: np.ndarray | None, moments: np.ndarray | None
 ) -> np.ndarray:
-    """The further columns of every row. They are zero where there is nothing to tell.
+    """For the rows of period 0: how many of its `labelled` rows each is told of.
+
+    They get labels as late as the stream's rows will, so that the initial model learns what those
+    are worth. A period 0 that is not several merged ones is cut into parts.
 
     Args:
-        y: Class numbers, or standardised targets.
-        fitting: The rows on which it is decided which numbers move slowly.
+        ages: For each row, how many merged periods came after its own.
+        moments: Equal for rows of one time.
     """
-    labelled, counts, places = arrivals.labelled, arrivals.counts, arrivals.places
-    if classes is None:
-        labels = _FAR * np.arcsinh(y[labelled, None] / _FAR)
-    else:
-        shown = np.arange(classes == 2, classes if classes <= _MOST_CLASSES else 0)
-        labels = 2 * ((y[labelled, None] == shown) - 1 / classes)
-    # On this grid running sums are exact, so a later label cannot change even a rounding.
-    labels = np.round(labels.astype(float) * _GRID) / _GRID
-
-    def means(series: np.ndarray, windows: tuple[int, ...]) -> list[np.ndarray]:
-        each = (recent_sums(series, labelled, labels, counts, window) for window in windows)
-        return [sums / np.maximum(found, 1) for sums, found in each]
-
-    parts = means(np.zeros(len(counts), np.int64), _WINDOWS)
-    for codes in x.codes.T[: _MOST_COLUMNS // len(_CATEGORY_WINDOWS) // max(labels.shape[1], 1)]:
-        parts += means(codes.astype(np.int64), _CATEGORY_WINDOWS)
-    last, has_last = np.append(0, labelled)[counts], (counts > 0)[:, None]
-    gap = np.log(np.maximum(places - places[last], 1) / arrivals.usual_gap)
-    # How a number has moved since the last label says how that label is out of date.
-    z = np.arcsinh(x.z[:, _slow_columns(x.z[fitting])])
-    parts += [has_last * np.arcsinh(2 * part) for part in (gap[:, None], z - z[last])]
-    return np.concatenate(parts, 1, dtype=np.float32)
+    places = np.arange(len(labelled))
+    starts = places if moments is None else moments.searchsorted(moments)
+    parts = starts * _FIRST_PARTS // len(places) if ages is None or ages.max() < 3 else -ages
+    return np.append(0, labelled.cumsum())[parts.searchsorted(parts)]
 
 
-def _slow_columns(z: np.ndarray) -> np.ndarray:
+def _as_columns(y: np.ndarray, classes: int | None) -> np.ndarray:
+    shown = np.arange(classes == 2, classes if classes and classes <= _MOST_CLASSES else 0)
+    labels = y[:, None] if classes is None else 2 * ((y[:, None] == shown) - 1 / classes)
+    return _on_grid(labels)
+
+
+def _on_grid(values: np.ndarray) -> np.ndarray:
+    """Running sums of these are exact, so a later row cannot change even a rounding."""
+    return np.round(np.clip(values.astype(float), -_FARTHEST, _FARTHEST) * _GRID) / _GRID
+
+
+def _earlier(rows: Facts, past: Facts, counts: np.ndarray, columns: tuple[int, ...]) -> Earlier:
+    if len(columns) == 1:
+        return Earlier(rows.codes[:, columns[0]], past.codes[:, columns[0]], counts)
+    series = series_numbers(np.concatenate([rows.codes[:, columns], past.codes[:, columns]]))
+    return Earlier(series[: len(counts)], series[len(counts) :], counts)
+
+
+def _moves(
+    rows: Facts, past: Facts, earlier: Earlier, slow: tuple[int, ...], window: int, step: float
+) -> list[np.ndarray]:
+    """The age of the last label, and how numbers have moved since, say how it is out of date."""
+    ages = np.nan_to_num(np.maximum(rows.days[:, None] - earlier.last(past.days, 1), 0) / step)
+    (before,) = earlier.means(_on_grid(past.z[:, slow]), window)
+    moved = np.arcsinh(2 * (rows.z[:, slow] - before)) * (earlier.counts > 0)
+    return [np.arcsinh(ages), moved]
+
+
+def _level_and_spread(
+    earlier: Earlier, y: np.ndarray, usual: float
+) -> tuple[np.ndarray, np.ndarray]:
+    """A series' recent median, and the mean distance from it. One wild label moves neither."""
+    recent, count = np.sort(earlier.last(y, _ANCHOR_WINDOW)), earlier.counts.clip(1, _ANCHOR_WINDOW)
+    middle = np.take_along_axis(recent, np.concatenate([(count - 1) // 2, count // 2], 1), 1)
+    level = np.nan_to_num(middle.mean(1, keepdims=True))
+    distances = np.nan_to_num(np.abs(recent - level))
+    total = distances.sum(1, keepdims=True) - distances.max(1, keepdims=True)
+    return level, np.where(earlier.counts > 0, (total + usual) / np.maximum(count - 1, 1), 1)
+
+
+def _votes(rows: Facts, past: Facts, counts: np.ndarray, is_class: np.ndarray) -> np.ndarray:
+    """Each class's share of the vote of the last rows, in which the nearest count most."""
+    votes = np.zeros((len(counts), is_class.shape[1]))
+    for ids in np.split(np.argsort(counts), np.arange(_BLOCK_ROWS, len(counts), _BLOCK_ROWS)):
+        voters, known = (
+            np.arange(max(counts[ids[0]] - _NEIGHBOURS, 0), counts[ids[-1]]),
+            counts[ids],
+        )
+        a, b = rows.z[ids].astype(float), past.z[voters].astype(float)
+        distances = (a * a).sum(1, keepdims=True) - 2 * a @ b.T + (b * b).sum(1) + 1e-3
+        may_vote = (voters < known[:, None]) & (voters >= known[:, None] - _NEIGHBOURS)
+        weights = may_vote / np.square(np.square(distances))
+        votes[ids] = weights @ is_class[voters] / (weights.sum(1, keepdims=True) + 1e-300)
+    return votes
+
+
+def _slow_columns(z: np.ndarray) -> tuple[int, ...]:
     """Those in which neighbouring rows correlate by more than a half."""
     if len(z) < 2:
-        return np.zeros(0, int)
-    return np.flatnonzero((np.diff(z, axis=0) ** 2).mean(0) <= z.var(0))[:_MOST_COLUMNS]
+        return tuple(range(z.shape[1]))[:_MOST_NUMBERS]
+    is_slow = (np.diff(z, axis=0) ** 2).mean(0) <= z.var(0)
+    return tuple(np.flatnonzero(is_slow).tolist()[:_MOST_NUMBERS])
+
+
+def _typical(values: np.ndarray) -> float:
+    positive = values[values > 0]
+    return float(np.median(positive)) if len(positive) else 1.0

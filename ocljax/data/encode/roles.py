@@ -24,6 +24,7 @@ class _Common:
     classes: list[str | int | float] | None = None
     time: str | list[str] | None = None
     image: str | None = None
+    weight: str | None = None
     decimal: DecimalMark | None = None
     date_order: DateOrder | None = None
     encoding: str | None = None
@@ -108,7 +109,7 @@ class Roles(_Common):
         return names + [n for n in times if scan_numbers(head, n, self.conventions).are_most]
 
     def feature_names(self, frame: Frame, apart: Sequence[str] = ()) -> list[str]:
-        """The time, and the columns in `apart`, are features only if they are listed.
+        """The time, the weight and the columns in `apart` are features only if they are listed.
 
         So is every column beside a text or an image.
         """
@@ -125,7 +126,7 @@ class Roles(_Common):
                 raise InputError(f"'{own}' is {setting}. Remove it from the features.")
             return names
         if self.features is None:
-            named = [*time_columns(self.time), *apart]
+            named = [*time_columns(self.time), *apart, *filter(None, [self.weight])]
             others = {frame.find(name) for name in named if name in frame}
             left_out = others.difference(categorical) | {target}
             return [name for name in frame.columns if name not in left_out]

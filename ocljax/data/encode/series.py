@@ -17,46 +17,66 @@ def series_numbers(codes: np.ndarray) -> np.ndarray:
     return numbers
 
 
-def recent_sums(
-    series: np.ndarray, labelled: np.ndarray, labels: np.ndarray, counts: np.ndarray, window: int
-) -> tuple[np.ndarray, np.ndarray]:
-    """For each row, the sum of the last `window` labels of its series, and how many those are.
+class Earlier:
+    """For each of some rows, the labelled rows of its series that had arrived before it.
 
     Args:
-        labelled: Row ids, in the order in which their labels arrive.
-        labels: Theirs, shaped `[labelled, columns]`.
+        series: Each row's number, and `labelled` those of the labelled rows as they arrive.
         counts: For each row, how many labels had arrived when it was predicted.
     """
-    # Sorted by series and then by arrival, each series' labels are one stretch.
-    order, stride = np.argsort(series[labelled], kind="stable"), np.int64(len(labelled) + 1)
-    keys, own = series[labelled][order] * stride + order, series * stride
-    stop = keys.searchsorted(own + counts)
-    start = np.maximum(stop - window, keys.searchsorted(own))
-    sums = np.concatenate([np.zeros((1, labels.shape[1])), labels[order].cumsum(0)])
-    return sums[stop] - sums[start], (stop - start)[:, None]
+
+    def __init__(self, series: np.ndarray, labelled: np.ndarray, counts: np.ndarray) -> None:
+        # Sorted by series and then by arrival, each series' labels are one stretch.
+        self._order, stride = np.argsort(labelled, kind="stable"), np.int64(len(labelled) + 1)
+        keys, own = labelled[self._order] * stride + self._order, series * stride
+        self._start, self._stop = keys.searchsorted(own), keys.searchsorted(own + counts)
+        self.counts = (self._stop - self._start)[:, None]
+
+    def sums(self, values: np.ndarray, *windows: int) -> list[np.ndarray]:
+        """Over the last rows of each window's length. `values` is shaped `[labelled, columns]`."""
+        sums = np.zeros((len(values) + 1, values.shape[1]))
+        np.cumsum(values[self._order], 0, out=sums[1:])
+        return [sums[self._stop] - sums[np.maximum(self._stop - n, self._start)] for n in windows]
+
+    def means(self, values: np.ndarray, *windows: int) -> list[np.ndarray]:
+        """Zero where there are no such rows."""
+        each = zip(self.sums(values, *windows), windows, strict=True)
+        return [sums / np.maximum(np.minimum(self.counts, n), 1) for sums, n in each]
+
+    def last(self, values: np.ndarray, window: int) -> np.ndarray:
+        """The values of the last rows, newest first and shaped `[rows, window]`, or NaN."""
+        places = self._stop[:, None] - 1 - np.arange(window)
+        padded = np.append(values[self._order], np.float32(np.nan))
+        return padded[np.where(places >= self._start[:, None], places, -1)]
 
 
-def find_series(codes: np.ndarray, labels: np.ndarray) -> list[int]:
+def find_series(
+    codes: np.ndarray, labels: np.ndarray, counts: np.ndarray | None = None
+) -> list[int]:
     """The columns whose codes, taken together, best predict a label from the last few like it.
 
     Args:
         codes: Of labelled rows in time order, shaped `[rows, columns]`.
+        counts: For each, how many of the labels had arrived. By default all before it.
     """
+    counts = np.arange(len(codes)) if counts is None else counts
+    counts = np.maximum(counts - max(len(codes) - _JUDGED_ROWS, 0), 0)[-_JUDGED_ROWS:]
     codes, labels = codes[-_JUDGED_ROWS:], labels[-_JUDGED_ROWS:]
-    rows = np.arange(len(codes))
-    usual = labels.mean(0) if len(rows) else 0
+    usual = labels.mean(0) if len(codes) else 0
 
-    def error(columns: list[int]) -> float:
-        series = series_numbers(codes[:, columns])
-        sums, counts = recent_sums(series, rows, labels, rows, _JUDGED_LABELS)
-        guesses = np.where(counts > 0, sums / np.maximum(counts, 1), usual)
+    def error(guesses: np.ndarray | float) -> float:
         # In the first half, many a series has had no label yet.
-        return float(np.abs(labels - guesses)[len(rows) // 2 :].sum())
+        return float(np.abs(labels - guesses)[len(codes) // 2 :].sum())
 
-    chosen, least = list[int](), float(np.abs(labels - usual)[len(rows) // 2 :].sum())
+    def error_by(columns: list[int]) -> float:
+        series = series_numbers(codes[:, columns])
+        earlier = Earlier(series, series, counts)
+        return error(np.where(earlier.counts, *earlier.means(labels, _JUDGED_LABELS), usual))
+
+    chosen, least = list[int](), min(error(usual), error_by([]))
     while len(chosen) < min(codes.shape[1], _MOST_COLUMNS):
         others = [n for n in range(codes.shape[1]) if n not in chosen]
-        found, column = min((error([*chosen, n]), n) for n in others)
+        found, column = min((error_by([*chosen, n]), n) for n in others)
         if not found < _WORTH_A_COLUMN * least:
             break
         chosen, least = [*chosen, column], found
@@ -68,13 +88,18 @@ def guesses(
 ) -> Iterator[np.ndarray]:
     """Outputs for every row without a model: by the last labels of all rows, or of its series.
 
-    They are logits, or values in the target's own units. See `recent_sums` for the arguments.
+    They are logits, or values in the target's own units.
+
+    Args:
+        labelled: Row ids, in the order in which their labels arrive.
+        counts: For each row, how many labels had arrived when it was predicted.
     """
     labels = y[labelled, None] if classes is None else y[labelled, None] == np.arange(classes)
     columns = find_series(codes[labelled], labels.astype(float))
 
     def means(series: np.ndarray, window: int, otherwise: np.ndarray | float) -> np.ndarray:
-        sums, found = recent_sums(series, labelled, labels, counts, window)
+        earlier = Earlier(series, series[labelled], counts)
+        (sums,), found = earlier.sums(labels, window), np.minimum(earlier.counts, window)
         if classes is None:
             return np.where(found > 0, sums / np.maximum(found, 1), otherwise)
         return (sums + otherwise) / (found + 1)

@@ -26,7 +26,8 @@ class Record(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid")
 
     def but(self, **changes: Any) -> Self:
-        return self.model_copy(update=changes)
+        is_same = all(getattr(self, name) is value for name, value in changes.items())
+        return self if is_same else self.model_copy(update=changes)
 
 
 class Conventions(Record):

@@ -19,6 +19,7 @@ MIXED = pa.struct({"text": pa.large_string(), "number": pa.float64()})
 """A column of numbers and words. A cell that was stored as a number keeps it beside its text."""
 
 
+@functools.lru_cache(maxsize=2**12)
 def normalised(text: str) -> str:
     """A spelling that ignores letter case, stray spaces and Unicode form."""
     plain = unicodedata.normalize("NFKC", text).replace("\0", "").replace("\ufeff", "")

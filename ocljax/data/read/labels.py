@@ -1,5 +1,6 @@
 """Cells as labels: the values of a category, a class or a group."""
 
+import functools
 import re
 import unicodedata
 from collections.abc import Collection
@@ -47,15 +48,25 @@ class Labels:
     """A column's labels in order of first appearance.
 
     Attributes:
-        names: The commonest spelling of each key.
         of_row: Each row's index into `keys`, or -1 if it has no label.
         spellings: For each key, how many rows spell it in each way.
     """
 
     keys: list[str]
-    names: list[str]
     of_row: np.ndarray
     spellings: list[dict[str, int]]
+    exact: bool | None
+
+    @functools.cached_property
+    def names(self) -> list[str]:
+        """The commonest spelling of each key."""
+
+        def commonest(key: str, spellings: dict[str, int]) -> str:
+            own = {t: n for t, n in spellings.items() if label_key(t, self.exact) == key} or {key: 1}
+            forms = (key if _FRACTION.fullmatch(t) else unicodedata.normalize("NFC", t) for t in own)
+            return max(zip(own.values(), forms, strict=True))[1]
+
+        return list(map(commonest, self.keys, self.spellings))
 
     @property
     def counts(self) -> np.ndarray:
@@ -108,14 +119,9 @@ def read_labels(
                 keys[n] = same[0]
             spellings.setdefault(keys[n], {})[text] = count
 
-    def commonest(key: str) -> str:
-        own = {t: n for t, n in spellings[key].items() if label_key(t, exact) == key} or {key: 1}
-        forms = (key if _FRACTION.fullmatch(t) else unicodedata.normalize("NFC", t) for t in own)
-        return max(zip(own.values(), forms, strict=True))[1]
-
     position = {key: number for number, key in enumerate(spellings)}
     of_row = np.array([position.get(key, -1) for key in keys], int)[index]
-    return Labels(list(position), list(map(commonest, position)), of_row, list(spellings.values()))
+    return Labels(list(position), of_row, list(spellings.values()), exact)
 
 
 def missing_among(keys: list[str], conventions: Conventions) -> frozenset[str]:

@@ -57,9 +57,9 @@ def stream(
     if request.tokenizer and x.ndim == 2 and x.dtype.kind in "iu":
         inputs = "text"
     classes = None if task.is_regression else tuple(map(str, range(task.outputs)))
-    rows = fingerprint_of(x, y, str(classes))
+    rows = fingerprint_of(x, y, str(classes), *([] if store.weight is None else [store.weight]))
     cut = jax.tree.leaves((host.train, host.heldout, host.regression))
-    dataset = Dataset(x, y, split, classes, inputs, rows, warmup=warmup)
+    dataset = Dataset(x, y, split, classes, inputs, rows, warmup=warmup, weights=store.weight)
     return with_content(dataset, fingerprint_of(rows, *cut), content)
 
 

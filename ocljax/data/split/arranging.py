@@ -12,7 +12,7 @@ from ocljax.core.host_rows import HostRows
 from ocljax.core.settings import BelowOne, Seed, Size
 from ocljax.data.dataset import Dataset, Groups, Inputs
 from ocljax.data.encode.fitting import Labelled
-from ocljax.data.read.times import as_dates
+from ocljax.data.read.times import Times, as_dates
 from ocljax.data.request import Request
 from ocljax.data.split.cutting import Cut, cut_by_time
 from ocljax.data.split.grouping import check_schedule, read_groups, schedule_rows
@@ -69,13 +69,17 @@ class Arranged:
         self, x: HostRows, inputs: Inputs, content: str, notes: list[str], **resolved: Any
     ) -> Dataset:
         """`content` is a fingerprint of `x`."""
+        weights = self.rows.weights
         return Dataset(
             x=x,
+            weights=weights,
             y=self.rows.y,
             split=self.cut.split,
             classes=self.rows.target.classes,
             inputs=inputs,
-            fingerprint=fingerprint_of(content, self.rows.y),
+            fingerprint=fingerprint_of(
+                content, self.rows.y, *([] if weights is None else [weights])
+            ),
             resolved={**self.resolved, "holdout": self.cut.holdout, **resolved},
             warmup=self.cut.warmup,
             groups=self.groups,
@@ -107,10 +111,7 @@ def arrange(request: Request, rows: Labelled, cutting: Cutting) -> Arranged:
         rows = rows.take(order)
     length = cutting.period or default_period(count)
     notes: list[str] = []
-    moments = None
-    if times and cutting.ties == "simultaneous" and not cutting.shuffle:
-        moments = np.append(0, times.values[1:] > times.values[:-1]).cumsum()
-        moments = moments if moments[-1] < count - 1 else None
+    moments = moments_of(times, cutting.ties) if not cutting.shuffle else None
 
     def periods() -> np.ndarray:
         numbers = period_numbers(count, times, length, cutting.initial_periods, notes, moments)
@@ -121,6 +122,14 @@ def arrange(request: Request, rows: Labelled, cutting: Cutting) -> Arranged:
     if request.by_period and (merged := cutting.initial_periods - 1):
         ages = np.maximum(merged - period_numbers(count, times, length, 1, None, moments), 0)
     return Arranged(rows, order, cut, {"period": length}, notes=notes, moments=moments, ages=ages)
+
+
+def moments_of(times: Times | None, ties: str) -> np.ndarray | None:
+    """If some of these sorted times are simultaneous: a number for each, which grows with it."""
+    if not times or ties != "simultaneous":
+        return None
+    moments = np.append(0, times.values[1:] > times.values[:-1]).cumsum()
+    return moments if moments[-1] < len(moments) - 1 else None
 
 
 def _cut(

@@ -7,7 +7,7 @@ import pandas as pd
 
 from ocljax.config.positive import metric_on
 from ocljax.config.schema import Config
-from ocljax.core.metrics import METRICS, Metric
+from ocljax.core.metrics import METRICS, Metric, Weights
 from ocljax.core.task import Task
 from ocljax.data.dataset import Dataset
 from ocljax.data.selection import Selection
@@ -39,6 +39,7 @@ class Evidence:
     logits: np.ndarray | None
     task: Task
     metric: Metric
+    weight: np.ndarray | None = None
 
     def __len__(self) -> int:
         return len(self.actual)
@@ -48,9 +49,9 @@ class Evidence:
         return None if self.logits is None else probabilities_of(self.logits)
 
     def take(self, rows: np.ndarray) -> "Evidence":
-        logits = None if self.logits is None else self.logits[rows]
-        return replace(
-            self, predicted=self.predicted[rows], actual=self.actual[rows], logits=logits
+        logits, weight = (None if x is None else x[rows] for x in (self.logits, self.weight))
+        return Evidence(
+            self.predicted[rows], self.actual[rows], logits, self.task, self.metric, weight
         )
 
     @property
@@ -116,16 +117,26 @@ class Evidence:
     def _value(self, metric: Metric) -> float | None:
         """The one place where the gate computes a metric."""
         rows = np.arange(len(self))
-        scored = Scored(rows, self.predicted, self.actual, rows >= 0, self.task, self.logits)
+        scored = Scored(
+            rows, self.predicted, self.actual, rows >= 0, self.task, self.logits, weight=self.weight
+        )
         value = float(scored.score(metric))
         return value if np.isfinite(value) else None
 
 
-def evidence_of(outputs: np.ndarray, y: np.ndarray, task: Task, metric: Metric) -> Evidence:
-    """`outputs` are logits, or a column of values in the target's own units."""
+def evidence_of(
+    outputs: np.ndarray,
+    ids: np.ndarray,
+    y: np.ndarray,
+    weights: Weights,
+    task: Task,
+    metric: Metric,
+) -> Evidence:
+    """`outputs` are those of the rows `ids`: logits, or a column in the target's own units."""
+    weight = None if weights is None else weights[ids]
     if task.is_regression:
-        return Evidence(outputs[:, 0], y, None, task, metric)
-    return Evidence(outputs.argmax(-1), y.astype(int), outputs, task, metric)
+        return Evidence(outputs[:, 0], y[ids], None, task, metric, weight)
+    return Evidence(outputs.argmax(-1), y[ids].astype(int), outputs, task, metric, weight)
 
 
 def spread_of(resampled: np.ndarray) -> float:
@@ -153,9 +164,8 @@ class Scorer:
         outputs = np.array([self._outputs[row] for row in ids.tolist()], np.float32)
         outputs = outputs.reshape(len(ids), network.classes or 1)
         if task.is_regression:
-            return evidence_of(network.decide(outputs)[:, None], y[ids], task, self._metric)
+            outputs = network.decide(outputs)[:, None]
         # A model gives no chance to a class that came after it.
         newer = ((0, 0), (0, task.outputs - outputs.shape[1]))
-        return evidence_of(
-            np.pad(outputs, newer, constant_values=-np.inf), y[ids], task, self._metric
-        )
+        outputs = np.pad(outputs, newer, constant_values=-np.inf)
+        return evidence_of(outputs, ids, y, self.dataset.weights, task, self._metric)

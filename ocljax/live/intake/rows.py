@@ -15,7 +15,9 @@ from ocljax.core.mixed_rows import without_columns
 from ocljax.data.encode.encoder import Encoder
 from ocljax.data.encode.features import Encoding
 from ocljax.data.encode.images import Images
+from ocljax.data.encode.label_history import Facts
 from ocljax.data.encode.suspects import note_wild_targets
+from ocljax.data.encode.weights import read_weights
 from ocljax.data.images.survey import Decoding, survey
 from ocljax.data.read.frame import Frame, shown
 from ocljax.data.read.labels import label_key
@@ -24,9 +26,17 @@ from ocljax.data.selection import Selection
 from ocljax.data.split.cutting import PERIOD_HOLDOUT
 from ocljax.live.intake.overlap import overlap
 from ocljax.live.intake.sources import Source, read_batch
-from ocljax.live.storage.batches import add_batch, add_cells, add_inputs, add_measures, labels_of
+from ocljax.live.storage.batches import (
+    add_batch,
+    add_cells,
+    add_history,
+    add_inputs,
+    add_measures,
+    labels_of,
+    read_inputs,
+)
 from ocljax.live.storage.folder import StateFolder
-from ocljax.live.storage.network import trained_inputs
+from ocljax.live.storage.network import load_past, trained_inputs
 from ocljax.live.storage.records import StoredBatch
 from ocljax.live.storage.served import add_keys, add_served, keys_of, outputs_of
 from ocljax.live.storage.settings import SPELLINGS, Settings
@@ -152,10 +162,24 @@ def store_rows(
         add_batch(folder, batch, rows)
         add_keys(folder, batch.number, keys_of(frame, encoder, x))
         if batch.number:
-            add_served(
-                folder, batch.number, outputs_of(folder, folder.version(), config, batch.number)
-            )
+            _serve(folder, config, batch.number)
     return batch
+
+
+def _serve(folder: StateFolder, config: Config, batch: int) -> None:
+    """Keep what the serving version makes of a stored batch."""
+    version = folder.version()
+    if (history := version.encoder.history) and (past := load_past(folder, version)):
+        x: Any = read_inputs(folder, [batch], version.encoder.but(history=None), learn=False)[0]
+        add_history(folder, batch, history.columns(Facts.of(x), past))
+    add_served(folder, batch, outputs_of(folder, version, config, batch))
+
+
+def batch_weights(frame: Frame, encoder: Encoder) -> dict[str, pa.Array]:
+    """Every row needs one, as its label may come later."""
+    if encoder.weight is None:
+        return {}
+    return {"weight": pa.array(read_weights(frame, encoder.weight, encoder.conventions))}
 
 
 def store_labels(
@@ -226,6 +250,7 @@ def take_rows(
     if len(new):
         parts = parts_of(len(version.periods), np.ones(len(new), bool), None, settings.config)
         rows = {"id": ids.take(new), "part": parts, "label": labels.take(new)}
+        rows |= batch_weights(frame.take(new), encoder)
         batches.append(
             store_rows(folder, settings.config, frame.take(new), encoder, Selection(x, new), rows)
         )

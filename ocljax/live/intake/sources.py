@@ -32,16 +32,7 @@ def read_source(source: Source, read: Callable[[Path], Frame]) -> Frame:
             raise InputError(f"There is no file {source}. Check its path.")
         return read(Path(source))
     if isinstance(source, pd.DataFrame):
-        if not len(source):
-            raise InputError("The data frame has no rows. Check how it was made.")
-        # Taking a few rows apart column by column costs more than predicting for them.
-        is_plain = all(kind.name in _AS_PYTHON for kind in set(source.dtypes))
-        if len(source) > _FEW_ROWS or not is_plain or any(source.index.names):
-            return memory_frame(source, _FRAME)
-        columns = [
-            pa.array(cells, from_pandas=True) for cells in source.to_numpy(object).T.tolist()
-        ]
-        return frame_of(Origin(_FRAME, "a frame"), list(map(str, source.columns)), columns)
+        return frame_of_pandas(source)
     rows = [source] if isinstance(source, Mapping) else source
     if not isinstance(rows, Sequence) or not all(isinstance(row, Mapping) for row in rows):
         raise InputError(
@@ -54,6 +45,17 @@ def read_source(source: Source, read: Callable[[Path], Frame]) -> Frame:
     columns = [column_of([_cell(name, row.get(name)) for row in rows]) for name in names]
     origin = Origin(Path("rows"), "dicts")
     return frame_of(origin, list(map(str, names)), columns, range(1, len(rows) + 1))
+
+
+def frame_of_pandas(rows: pd.DataFrame) -> Frame:
+    if not len(rows):
+        raise InputError("The data frame has no rows. Check how it was made.")
+    # Taking a few rows apart column by column costs more than predicting for them.
+    is_plain = all(kind.name in _AS_PYTHON for kind in set(rows.dtypes))
+    if len(rows) > _FEW_ROWS or not is_plain or any(rows.index.names):
+        return memory_frame(rows, _FRAME)
+    columns = [pa.array(cells, from_pandas=True) for cells in rows.to_numpy(object).T.tolist()]
+    return frame_of(Origin(_FRAME, "a frame"), list(map(str, rows.columns)), columns)
 
 
 def read_batch(source: Source, encoder: Encoder, keeps_empty: bool = False) -> Frame:

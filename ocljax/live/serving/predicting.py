@@ -12,7 +12,9 @@ import pandas as pd
 from ocljax.core.errors import InputError
 from ocljax.core.host_rows import HostRows
 from ocljax.core.mixed_rows import with_columns_of, without_columns
+from ocljax.data.encode.basis import TabularRows
 from ocljax.data.encode.features import Encoding
+from ocljax.data.encode.label_history import Beside, Facts
 from ocljax.data.read.frame import Frame, normalised, shown
 from ocljax.live.checks.alarms import input_alarms
 from ocljax.live.checks.reference import Reference, load_reference
@@ -32,6 +34,7 @@ from ocljax.live.storage.network import (
     Network,
     load_backbone,
     load_network,
+    load_past,
     probabilities_of,
 )
 from ocljax.live.storage.records import Alarm
@@ -65,6 +68,7 @@ class Predictor:
         self._lock = threading.Lock()
         self._network: Network | None = None
         self._backbone: Any = None
+        self._past = load_past(folder, self.version) if self.encoder.history else None
 
     @property
     def network(self) -> Network:
@@ -80,6 +84,8 @@ class Predictor:
         rows = without_columns(x)
         trained = self._trained_inputs(rows)
         inputs = with_columns_of(x, trained)
+        if encoder.history and self._past and isinstance(x, TabularRows):
+            inputs = Beside(x, encoder.history.columns(Facts.of(x), self._past))
         with self._lock:
             self._network = self._network or load_network(self.folder, self.version, config, inputs)
         alarms = []
@@ -104,6 +110,8 @@ class Predictor:
         answers = self.answer(frame, every_row=True)
         decided = self.network.decide(answers.outputs)
         columns: dict[str, Any] = {"prediction": decided}
+        if band := self.network.band:
+            columns |= zip(("low", "high"), band.around(decided), strict=True)
         if classes is not None:
             shares, labels = probabilities_of(answers.outputs).T, self.encoder.target.values
             kind = object if isinstance(labels[0], str) else None

@@ -17,7 +17,7 @@ from ocljax.data.encode.series import guesses
 from ocljax.live.checks.evidence import Evidence, evidence_of, gate_metric
 from ocljax.live.serving.movement import moved_columns
 from ocljax.live.storage.assets import stored_settings
-from ocljax.live.storage.batches import labelled_rows, read_columns, targets_of
+from ocljax.live.storage.batches import labelled_rows, read_columns, targets_of, weights_of
 from ocljax.live.storage.folder import StateFolder
 from ocljax.live.storage.records import Event
 from ocljax.live.storage.retained import Retained, retained
@@ -25,16 +25,18 @@ from ocljax.live.storage.served import Served, outputs_of, read_keys, read_serve
 
 
 def served_evidence(folder: StateFolder, config: Config, rows: Retained, labels: int) -> Evidence:
-    """For the rows that a batch of late labels is for. Those that `init` had were never served."""
+    """For the rows that got their labels from that batch. Those that `init` had were never served."""
     dataset, ids = rows.dataset, rows.labelled_by([labels])
     assert dataset.encoder
-    outputs, y = [np.zeros((0, dataset.task.outputs))], [dataset.y[:0]]
+    outputs, found = [np.zeros((0, dataset.task.outputs))], [ids[:0]]
     for batch, own in rows.rows.iloc[ids].groupby("batch"):
         if served := read_served(folder, config, batch):
             outputs.append(_in_order(folder, served, dataset.encoder)[own["row"]])
-            y.append(dataset.y[own.index])
-    metric = gate_metric(config, dataset)
-    return evidence_of(np.concatenate(outputs), np.concatenate(y), dataset.task, metric)
+            found.append(own.index.to_numpy())
+    metric, ids = gate_metric(config, dataset), np.concatenate(found)
+    return evidence_of(
+        np.concatenate(outputs), ids, dataset.y, dataset.weights, dataset.task, metric
+    )
 
 
 def _in_order(folder: StateFolder, served: Served, encoder: Encoder) -> np.ndarray:
@@ -79,9 +81,13 @@ class Record:
         return slice(*self.rows["batch"].searchsorted([batch, batch + 1]))
 
     def evidence(self, batch: int, outputs: np.ndarray) -> Evidence:
-        y, classes = self.y[self.ids(batch)], self.encoder.target.classes
-        known, task = ~np.isnan(y), Task(None if classes is None else len(classes))
-        return evidence_of(outputs[known], y[known], task, self.metric)
+        own, classes = self.ids(batch), self.encoder.target.classes
+        known, task = (
+            np.flatnonzero(~np.isnan(self.y[own])),
+            Task(None if classes is None else len(classes)),
+        )
+        truth = own.start + known, self.y, weights_of(self.rows)
+        return evidence_of(outputs[known], *truth, task, self.metric)
 
 
 def scored_history(folder: StateFolder) -> list[Event]:

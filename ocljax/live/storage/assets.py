@@ -59,6 +59,8 @@ def store_settings(folder: StateFolder, settings: Settings) -> None:
 def stored_settings(folder: StateFolder, overrides: Overrides = None) -> Settings:
     stored = _with_all_code_at(folder.state.config, lambda name: str(folder.file(name)))
     raw = adjusted(stored, overrides)
+    if raw["model"]["name"] == "tabular":  # Before format 4 it had neither setting.
+        raw["model"] = {"members": 1, "output_gain": 1} | raw["model"]
     for setting in ("weights", "tokenizer"):
         if (place := raw["model"].get(setting)) in _MODEL_FOLDERS:
             for name in folder.state.files:

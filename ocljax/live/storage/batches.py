@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -11,8 +12,10 @@ import pyarrow.parquet as pq
 
 from ocljax.core.host_rows import HostRows
 from ocljax.core.mixed_rows import MixedRows
+from ocljax.data.encode.basis import TabularRows
 from ocljax.data.encode.encoder import Encoder
 from ocljax.data.encode.features import Encoding
+from ocljax.data.encode.label_history import Beside
 from ocljax.data.read.frame import Frame, Origin
 from ocljax.data.read.labels import label_key
 from ocljax.data.read.typed import from_arrow
@@ -49,6 +52,10 @@ def targets_of(labels: np.ndarray, encoder: Encoder) -> tuple[np.ndarray, Encode
     return numbers[index], encoder.with_classes(list(fresh.values()))
 
 
+def weights_of(rows: pd.DataFrame) -> np.ndarray | None:
+    return rows["weight"].to_numpy(float) if "weight" in rows else None
+
+
 def add_batch(folder: StateFolder, batch: StoredBatch, rows: dict[str, pa.Array]) -> None:
     _add_table(folder, f"batches/{batch.number}/rows.parquet", rows)
     # `state.json` has this too, but may have to be rebuilt.
@@ -57,7 +64,7 @@ def add_batch(folder: StateFolder, batch: StoredBatch, rows: dict[str, pa.Array]
 
 
 def read_rows(folder: StateFolder, batch: int) -> pa.Table:
-    """`id`, `part` and `label`; or for late labels `batch`, `row` and `label`."""
+    """`id`, `part`, `label` and any `weight`; or for late labels `batch`, `row` and `label`."""
     return _read_table(folder, f"batches/{batch}/rows.parquet")
 
 
@@ -149,11 +156,19 @@ def read_inputs(
             return rows, encoder
         columns, table = read_inputs(folder, batches, table, learn)
         return MixedRows(rows, columns), encoder.but(beside=table.inputs)
-    parts: list[HostRows] = []
+    parts: list[Any] = []
     for frame, as_written in read_cells(folder, batches, encoder):
         x, grown = as_written.but(inputs=encoder.inputs).x(frame, how=Encoding(learn, is_live=True))
         parts, encoder = [*parts, x], encoder.but(inputs=grown.inputs)
-    return parts[0] if len(parts) == 1 else Joined(parts), encoder
+    if not encoder.history:
+        return parts[0] if len(parts) == 1 else Joined(parts), encoder
+    told = [folder.tensors(f"batches/{batch}/history.safetensors")["columns"] for batch in batches]
+    return Beside(TabularRows.joined(parts), np.concatenate(told)), encoder
+
+
+def add_history(folder: StateFolder, batch: int, columns: np.ndarray) -> None:
+    """What the rows were told of earlier labels when they arrived. They are trained on with that."""
+    folder.add_tensors(f"batches/{batch}/history.safetensors", {"columns": columns})
 
 
 def read_cells(

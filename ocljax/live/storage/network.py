@@ -22,10 +22,12 @@ from ocljax.core.model import Weights
 from ocljax.core.rows import PyTree, ceil_div
 from ocljax.core.task import Task
 from ocljax.core.trees import by_name
+from ocljax.data.encode.label_history import Facts
 from ocljax.live.storage.folder import StateFolder
 from ocljax.live.storage.records import Version
-from ocljax.protocols.scoring import SCORING_BATCHES
-from ocljax.storage.arrays import filled
+from ocljax.protocols.interval import Band
+from ocljax.protocols.scoring import SCORING_BATCHES, unscaled
+from ocljax.storage.arrays import Arrays, filled, under
 from ocljax.storage.program_cache import use_program_cache
 from ocljax.streams.arrays import assemble
 from ocljax.streams.split import Split
@@ -37,12 +39,20 @@ _BLOCK_NUMBERS, _MOST_ROWS = 2**19, 4096
 
 @dataclass(frozen=True)
 class Network:
-    """Weights with what it takes to apply them. `scaling` is a target's mean and scale."""
+    """Weights with what it takes to apply them.
+
+    Attributes:
+        scaling: A target's mean and scale.
+        past: The labelled rows of which new rows are told.
+        band: What a regression's intervals follow from.
+    """
 
     config: Config
     classes: int | None
     weights: Weights
     scaling: tuple[float, float]
+    past: Facts | None = None
+    band: Band | None = None
 
     def outputs(self, x: HostRows) -> np.ndarray:
         forward = functools.partial(self._forward, frozen_weights(self.config.model, x))
@@ -59,11 +69,14 @@ class Network:
 
     def decide(self, outputs: np.ndarray) -> np.ndarray:
         """Class numbers, or values in the target's own units."""
-        mean, scale = self.scaling
-        return outputs.argmax(-1) if self.classes else outputs[:, 0].astype(float) * scale + mean
+        if self.classes:
+            return outputs.argmax(-1)
+        values = Task(None, in_logs=self.config.in_logs).value(outputs)
+        return unscaled(values.astype(float), *self.scaling)
 
     def save(self, folder: StateFolder, version: int) -> None:
         arrays = by_name(self.weights) | {"target_scaling": np.array(self.scaling, np.float64)}
+        arrays |= by_name({"past": self.past, "band": self.band})
         folder.add_tensors(f"versions/{version}/weights.safetensors", arrays)
 
 
@@ -79,17 +92,33 @@ def load_network(folder: StateFolder, version: Version, config: Config, x: HostR
     tensors = folder.tensors(f"versions/{version.number}/weights.safetensors")
     names = version.encoder.target.classes
     classes = None if names is None else len(names)
+    config = config.completed(Task(classes), version.encoder)  # Its categories may have grown.
     model = build_model(config.model, classes or 1)
     like = jax.eval_shape(model.init, jax.random.key(0), _example(x))
     if build_method(config.method).predict:
         like = _served_like(config, names, like, x)
     mean, scale = tensors.pop("target_scaling").tolist()
-    return Network(config, classes, filled(like, tensors), (mean, scale))
+    past, band = _past(tensors), under("band/", tensors)
+    weights = {name: x for name, x in tensors.items() if not name.startswith(("past/", "band/"))}
+    band_now = Band(**{name: x[()] for name, x in band.items()}) if band else None
+    return Network(config, classes, filled(like, weights), (mean, scale), past, band_now)
+
+
+def load_past(folder: StateFolder, version: Version) -> Facts | None:
+    return _past(folder.tensors(f"versions/{version.number}/weights.safetensors"))
+
+
+def _past(tensors: Arrays) -> Facts | None:
+    return Facts(**past) if (past := under("past/", tensors)) else None
 
 
 def _served_like(config: Config, classes: Any, weights: Weights, x: HostRows) -> Weights:
     """The shapes of the weights together with the state that a method's own `predict` reads."""
-    task, row, none = Task(classes and len(classes)), np.arange(1), np.arange(0)
+    task, row, none = (
+        Task(classes and len(classes), in_logs=config.in_logs),
+        np.arange(1),
+        np.arange(0),
+    )
     stream = assemble(_example(x), np.zeros(1), Split([row, row], [none, none], none, none), task)
     trainer = traced_config(config, classes).build(task).trainer
 

@@ -9,8 +9,15 @@ import pandas as pd
 from ocljax.config.methods import build_method
 from ocljax.config.schema import Config
 from ocljax.data.dataset import Dataset
+from ocljax.data.encode.label_history import Beside
 from ocljax.data.selection import Selection
-from ocljax.live.storage.batches import labelled_rows, read_inputs, read_late, targets_of
+from ocljax.live.storage.batches import (
+    labelled_rows,
+    read_inputs,
+    read_late,
+    targets_of,
+    weights_of,
+)
 from ocljax.live.storage.folder import StateFolder
 from ocljax.live.storage.network import BACKBONE
 from ocljax.live.storage.records import Version
@@ -87,6 +94,9 @@ def retained(
     )
     kept = np.flatnonzero(is_recent | (own == 0))
     x, encoder = read_inputs(folder, list(period_of), encoder)
+    if len(kept) < len(rows):
+        x = x.take(kept) if isinstance(x, Beside) else Selection(x, kept)
+    rows = rows.iloc[kept].reset_index(drop=True)
     y, parts, periods, taught = y[kept], parts[kept], periods[kept], taught[kept]
     is_drawn = (periods >= oldest) | (periods == 0)
     if 0 < len(sampled) < len(old):  # Period 0 keeps its share of the past.
@@ -105,8 +115,12 @@ def retained(
         by_period(ids, of[ids], max(count, 2)) for ids, of in ((train, periods), (held, taught))
     )
     dataset = Dataset(
-        x=x if len(kept) == len(rows) else Selection(x, kept),
+        x=x,
         y=y,
+        weights=weights_of(rows),
+        history=encoder.history,
+        is_complete=True,
+        scaling=encoder.history.scaling if encoder.history else None,
         split=Split(trained, heldout, protected, tested),
         classes=encoder.target.classes,
         # A frozen backbone's features are a table to the head that is trained on them.
@@ -114,4 +128,4 @@ def retained(
         fingerprint=fingerprint_of(*sorted(folder.state.files.values())),
         encoder=encoder,
     )
-    return Retained(dataset, rows.iloc[kept].reset_index(drop=True))
+    return Retained(dataset, rows)

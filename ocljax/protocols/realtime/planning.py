@@ -114,7 +114,9 @@ class JobPlanner:
             jobs = Job(arrivals, batch.ravel(), None, None)
             return JobChunk(planned(jobs, count, room), is_last, after)
 
-        seed, rows = fold(fold(prepared["seed"], 1), job), np.arange(size, dtype=np.int32)
+        # An estimator's stream is only its newest batch.
+        seed = fold(fold(prepared["seed"], 1), job + prepared.get("earlier_jobs", 0))
+        rows = np.arange(size, dtype=np.int32)
         pools = self._pools(prepared, held, batch, offered)
         trained = xp.where(steps[:, None, None] > 0, rows, PADDING)
         trained = self.trainer.locate(self.stream.store, pools["new"], trained)

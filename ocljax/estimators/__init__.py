@@ -1,0 +1,1 @@
+"""Real-time learning behind the interface of scikit-learn."""
