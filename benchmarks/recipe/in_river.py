@@ -78,7 +78,7 @@ def learn(
         x = pd.get_dummies(x.assign(**scaled), dtype=float)
     classes = rows[stream.target].nunique()
     model = _model(stream, name, list(x.select_dtypes("category")), classes, seed)
-    cells = [{k: v for k, v in row.items() if v == v} for row in x.to_dict("records")]
+    cells = [{k: v if v == v else "none" for k, v in row.items()} for row in x.to_dict("records")]
     kind = float if stream.is_regression else bool if classes == 2 else int
     y = rows[stream.target].astype(kind).tolist()
 

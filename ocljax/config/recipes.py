@@ -22,8 +22,8 @@ _METHOD |= {"cover": "1/3", "pace": 2}
 # The initial model sees few rows many times, and so needs more decay than the updates. A fresh Adam
 # takes full steps at once, so without a warm-up a small period would move the model too far.
 _BY_PERIOD = {"weight_decay": 0.1, "warmup": 40}
-# A stream has no end for a schedule to aim at.
-_IN_REAL_TIME = {"weight_decay": 0.1, "schedule": "constant", "lr": 2e-3}
+# A stream has no end for a schedule to aim at, and momentum would lag behind its drift.
+_IN_REAL_TIME = {"weight_decay": 0.01, "schedule": "constant", "lr": 2e-3, "b1": 0.2}
 _LOSSES: dict[str, Any] = {
     "mae": {"name": "huber", "delta": 0.01},
     "rmse": "squared",

@@ -46,14 +46,14 @@ class Epoch(Draw):
             probability. An epoch is then as many rows as `new` holds, times the union's pools.
         max_steps: Each epoch stops after this many batches, however large the pool is.
         cover: `max_steps` is raised to this share of the batches that `new` fills, if it is less.
-        pace: No epoch takes more than this many times the batches that `new` fills.
+        pace: Unless it is 0, no epoch takes more than this many times the batches of `new`.
     """
 
     pool: str = "new"
     balanced: bool = False
     max_steps: int | None = None
     cover: Fraction = Fraction(0)
-    pace: Fraction | None = field(default=None, repr=False)
+    pace: Fraction = field(default=Fraction(0), repr=False)
 
     def __post_init__(self) -> None:
         super().__post_init__()

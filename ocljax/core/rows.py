@@ -88,15 +88,15 @@ class Batch:
             )
         return self.row_ids
 
-    def sum(self, per_row: jax.Array) -> jax.Array:
-        """The weighted sum over the real rows, which are on the last axis."""
+    def weighted(self, per_row: jax.Array) -> jax.Array:
+        """Each row's number times its weight, and zero for padding."""
         per_row = jnp.where(self.mask, per_row, 0)
-        return (per_row if self.weight is None else per_row * self.weight).sum(-1)
+        return per_row if self.weight is None else per_row * self.weight
 
     def mean(self, per_row: jax.Array) -> jax.Array:
         """The weighted mean of one number a row over the real rows; zero if there are none."""
         # Not by the batch's own total weight, which in a small batch would level the weights.
-        return self.sum(per_row).sum() / jnp.maximum(self.mask.sum(), 1)
+        return self.weighted(per_row).sum() / jnp.maximum(self.mask.sum(), 1)
 
     def take(self, positions: jax.Array) -> "Batch":
         """The rows at `positions`. A position outside the batch gives padding."""

@@ -56,8 +56,8 @@ class Learning:
     def __init__(self, config: Config, task: Task, names: tuple[str, ...] | None) -> None:
         use_program_cache()
         self.config, self.task, self.names = config, task, names
-        self.protocol: Any = traced_config(config, names).build(task)
-        self.size, self.capacity = config.batch_size, self.protocol.capacity
+        protocol: Any = traced_config(config, names).build(task)
+        self.protocol, self.size, self.capacity = protocol, config.batch_size, protocol.capacity
         self.seed = seed_of(config.seed)
         self._step, self._outputs = jax.jit(self._run_job), jax.jit(self._predict)
 
@@ -96,7 +96,7 @@ class Learning:
     def _after_batch(
         self, state: Arrays, store: Rows, rows: int, steps: int, jobs: int, offered: int
     ) -> Arrays:
-        state = self._step(state, store, np.int32([rows, steps, jobs, offered]))
+        state = self._step(state, store, np.array([rows, steps, jobs, offered], np.int32))
         # The rows that the memory has taken move to their slots.
         held = np.array(state["memory/ids"])
         slots = np.flatnonzero(held >= self.capacity)
@@ -113,7 +113,7 @@ class Learning:
         extent = dataclasses.replace(stream.extent, later=self.capacity)
         return self.protocol.start(dataclasses.replace(stream, extent=extent), weights, self.seed)
 
-    def _structured(self, state: Arrays, x: jax.Array) -> Any:
+    def _structured(self, state: Arrays, x: Any) -> Any:
         stream = self._stream(
             Rows(np.zeros((1, x.shape[1]), x.dtype), *np.ones((2, 1))), 0, np.arange(1)
         )
@@ -125,7 +125,9 @@ class Learning:
         blank = np.zeros(len(store.y))
         stream = self._stream(Rows(blank, blank, blank), 0, self.capacity + np.arange(self.size))
         train = dataclasses.replace(stream.train, offsets=jnp.array([0, 0, rows]))
-        stream = jax.tree.map(jnp.asarray, dataclasses.replace(_holding(stream, store), train=train))
+        stream = jax.tree.map(
+            jnp.asarray, dataclasses.replace(_holding(stream, store), train=train)
+        )
         prepared = self.protocol.prepare(jnp.asarray(self.seed), stream)
         table = prepared["timetable"]._replace(steps=steps[None])
         prepared |= {"timetable": table, "offered": offered[None], "earlier_jobs": jobs}

@@ -13,6 +13,7 @@ from ocljax.core.errors import InputError
 from ocljax.core.losses import check_counts
 from ocljax.core.task import Task
 from ocljax.core.trees import by_name
+from ocljax.data.encode.basis import TabularRows
 from ocljax.data.encode.encoder import Encoder
 from ocljax.data.encode.features import Encoding
 from ocljax.data.encode.fitting import labelled
@@ -84,18 +85,17 @@ class TableModel:
             raise InputError("No row has a label and a weight above 0, so nothing can be learned.")
         tabular = config.model.entry.recipe.encoding(config.model)
         encoder = rows.fit(first if is_warmup else None, tabular=tabular)[0]
-        x, encoder = (
-            encoder.x(rows.frame.take(first))
-            if is_warmup
-            else encoder.x(rows.frame.head(1), how=Encoding(learn=False))
-        )
+        # Without a warm-up one row gives the shapes, and nothing is learned from it yet.
+        shown = rows.frame.take(first) if is_warmup else rows.frame.head(1)
+        x: Any
+        x, encoder = encoder.x(shown, how=Encoding(learn=is_warmup))
         check_suits(config, "table", names)
-        task, taught = Task(names and len(names), in_logs=config.in_logs), rows.y[first]
+        task, taught = _task(config, names), rows.y[first]
         if encoder.target.is_bounded:
             taught = bounded_targets(taught, np.arange(len(first)), first[:0])
         scaling = scaling_of(_suited(taught, task), task)
         standard, past = (taught - scaling[0]) / scaling[1], None
-        config, inputs = config.completed(task, encoder), x[np.arange(len(first))]
+        inputs = x[np.arange(len(first))]
         if tabular:
             past = Facts.of(x.take(np.arange(len(first))), standard)
             counts = first.searchsorted(first // config.batch_size * config.batch_size)
@@ -125,17 +125,17 @@ class TableModel:
         """Each row is trained on with the inputs that it was predicted from."""
         x, encoder = self.encoder.x(frame, how=Encoding(is_live=True))
         learning, learned, past = self.learning, self.learned, self.past
-        if past and encoder.code_counts != self.encoder.code_counts:
-            state = regrown(learned.state, self.encoder.code_counts, encoder.code_counts)
+        old, new = (each.code_counts or () for each in (self.encoder, encoder))
+        if old != new:
             learning = _learning(learning.config, encoder, learning.names)
-            learned = learned._replace(state=state)
+            learned = learned._replace(state=regrown(learned.state, old, new))
         if learning.task.is_regression:
             y = encoder.y(frame.adding({TARGET: pa.array(y)})) if encoder.conventions.codes else y
         weights = np.where(np.isnan(y), 0, weights / self.targets.mean_weight)
         y, targets = self._taught(np.where(weights > 0, y, np.nan))
         rows = Rows(self._inputs(x), np.nan_to_num(y), weights)
-        if past and encoder.history:
-            past = past.join(Facts.of(x, y).take(weights > 0))
+        if self.past and encoder.history and isinstance(x, TabularRows):
+            past = self.past.join(Facts.of(x, y).take(weights > 0))
             if len(past.y) // _TRIMMED_AT > len(self.past.y) // _TRIMMED_AT:
                 past = encoder.history.trimmed(past)
         return TableModel(learning, encoder, targets, past, learning.after(learned, rows))
@@ -181,8 +181,11 @@ def _suited(y: np.ndarray, task: Task) -> np.ndarray:
     return y
 
 
+def _task(config: Config, names: tuple[str, ...] | None) -> Task:
+    return Task(None if names is None else len(names), in_logs=config.in_logs)
+
+
 def _learning(config: Config, encoder: Encoder, names: tuple[str, ...] | None) -> Learning:
-    task = Task(None if names is None else len(names), in_logs=config.in_logs)
-    config = config.completed(task, encoder)
+    config = config.completed(task := _task(config, names), encoder)
     layout = encoder.history.layout if encoder.history else {}
     return Learning(dataclasses.replace(config, model=config.model.but(**layout)), task, names)

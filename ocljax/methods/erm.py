@@ -101,7 +101,7 @@ def er_history(
     """
     draws: dict[str, Draw] = {
         "rows": Epoch(
-            "history", max_steps=max_steps, cover=Fraction(cover or 0), pace=pace and Fraction(pace)
+            "history", max_steps=max_steps, cover=Fraction(cover or 0), pace=Fraction(pace or 0)
         )
     }
     if recency:

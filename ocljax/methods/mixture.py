@@ -72,7 +72,7 @@ def mixture(
             truth = batch.y[:, None] == jnp.arange(learner.task.outputs)
             errors = ((jax.nn.softmax(outputs) - truth) ** 2).sum(-1)
         kept = _KEPT_A_BATCH if learner.clock.in_real_time else 1
-        losses = kept * members.losses + batch.sum(errors)
+        losses = kept * members.losses + batch.weighted(errors).sum(-1)
         are_sound, extras = members.are_sound & jnp.isfinite(losses), members.extras
         if own := base.observe:
             extras = mapped(

@@ -59,7 +59,7 @@ def polrs(intervals: Size = 18) -> Method:
                 per_row = learner.task.predict(outputs) == batch.y
             # A member that has diverged never leads.
             per_row = jnp.where(jnp.isfinite(outputs).all(-1), per_row, -jnp.inf)
-            return batch.sum(per_row)
+            return batch.weighted(per_row).sum()
 
         gained = mapped(merit, population.members)
         return population._replace(merits=population.merits + gained)

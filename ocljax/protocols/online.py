@@ -96,7 +96,7 @@ class OnlineProtocol(Protocol):
         return state._replace(learning=state.learning.marked_unless(is_same))
 
     def predict(self, state: Any, x: PyTree) -> jax.Array:
-        """The serving outputs for a batch of inputs: logits, or a standardised target or its log."""
+        """The serving outputs for a batch: logits, or a standardised target or its log."""
         x = jax.tree.map(jnp.asarray, x, is_leaf=lambda node: isinstance(node, list))
         model, mask = self.trainer.model, jnp.ones(len(jax.tree.leaves(x)[0]), bool)
         width = eval_shape(model.apply, state.learning.train.weights, x, mask, None)[0].shape[1]

@@ -107,7 +107,10 @@ def _with_late_labels(config: Config, data: RunData) -> RunData:
 
 def _as_counts(config: Config, data: RunData) -> RunData:
     check_counts(data.dataset.y)
-    return data.but(dataset=dataclasses.replace(data.dataset, in_logs=True))
+    fingerprint = fingerprint_of(data.dataset.fingerprint, "in logs")
+    return data.but(
+        dataset=dataclasses.replace(data.dataset, in_logs=True, fingerprint=fingerprint)
+    )
 
 
 def _with_bounded_targets(config: Config, data: RunData) -> RunData:

@@ -35,6 +35,22 @@ def batch(number, rows=ROWS):
     )
 
 
+def sales(number):
+    """Four weeks of a panel. Each shop has its own level, and new customers keep coming."""
+    rng, week = np.random.default_rng(number), np.arange(4).repeat(25) + 4 * number
+    shop = np.tile(np.arange(25), 4)
+    level = np.exp(shop / 5 + np.sin(week / 20 + shop) / 2)
+    return pd.DataFrame(
+        {
+            "day": pd.Timestamp("2024-01-01") + pd.to_timedelta(7 * week, "D"),
+            "shop": [f"s{n}" for n in shop],
+            "customer": [f"c{n}" for n in rng.integers(70, size=100) + 70 * max(number - 4, 0)],
+            "share": rng.choice([1, 3], 100),
+            "sold": rng.poisson(20 * level),
+        }
+    )
+
+
 def scrambled(rows, column="kind"):
     return rows.assign(**{column: np.random.default_rng(0).permutation(rows[column])})
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
-from live_data import ROWS, batch, written
+from live_data import ROWS, batch, sales, written
 
 import ocljax
 
@@ -75,6 +75,42 @@ def test_rows_without_a_date_raise_an_alarm(first, cells):
     ]
     assert "no date in 'day'" in first.predict(rows[:1]).attrs["notes"][0]
     assert not first.monitor(weekly(1)).alarms
+
+
+def of_sales(path, **rest):
+    data = {"path": path, "target": "sold", "time": "day", "period": 100, "weight": "share"}
+    model = {"name": "tabular", "hidden": [8], "members": 2}
+    return {"data": data, "model": model, "metric": "mae", "interval": 0.8, **rest}
+
+
+@pytest.mark.parametrize("loss", [None, "poisson"])
+def test_a_weighted_panel_with_new_categories_is_the_backtest(tmp_path, loss):
+    first = written(pd.concat(map(sales, range(5))), tmp_path / "0.csv")
+    config = of_sales(first, loss=loss, live={"gate": False})
+    config["data"] |= {"holdout": 0}
+    model, served = ocljax.LiveModel.init(config, tmp_path / "model"), []
+    for rows in map(sales, range(5, 9)):
+        served.append(model.predict(rows.drop(columns=["sold", "share"])))
+        model.update(rows)
+    whole = written(pd.concat(map(sales, range(9))), tmp_path / "all.csv")
+    changes = {"data.path": whole, "data.initial_periods": 5, "protocol.alpha": 1}
+    result = ocljax.run(config | {"save": "predictions"}, changes)
+    served = pd.concat(served)
+    np.testing.assert_allclose(served, result.predictions[served.columns], rtol=0.02, atol=0.5)
+    scores = [event.served["mae"] for event in model.history()[1:]]
+    np.testing.assert_allclose(scores, result.curves["online"], rtol=0.01)
+    model.rollback(0)
+    np.testing.assert_array_equal(model.predict(sales(5)), served[:100])
+    with pytest.raises(ocljax.InputError, match="is no weight"):
+        model.update(sales(9).assign(share=-1))
+
+
+def test_a_stored_panel_predicts_the_same_and_goes_on_learning(tmp_path):
+    model = ocljax.LiveModel(shutil.copytree(GOLDEN / "format-4-panel", tmp_path / "model"))
+    expected = pd.read_csv(GOLDEN / "format-4-panel.csv")
+    predicted = model.predict(expected)
+    np.testing.assert_allclose(predicted, expected[["prediction", "low", "high"]], rtol=1e-4)
+    assert model.update(sales(6), {"live.gate": False}).status == "promoted"
 
 
 def test_a_stored_folder_predicts_the_same_and_learns_late_labels_and_a_new_class(tmp_path):

@@ -1,6 +1,8 @@
 """The table recipe: what it can learn, and that it never sees a label before its time."""
 
+import jax
 import numpy as np
+import optax
 import pandas as pd
 import pytest
 from sklearn.metrics import balanced_accuracy_score
@@ -9,6 +11,7 @@ from tiny import cli, config_for, outcome, write_config, write_table
 import ocljax
 from ocljax.config.methods import METHODS, protocols_of
 from ocljax.core.randomness import seed_of
+from ocljax.core.task import Task
 from ocljax.runner import run_spec
 
 SIZE, WARMUP = 10, 100
@@ -94,8 +97,7 @@ def test_hidden_labels_reach_no_input_and_no_prediction(seed):
 def test_the_history_is_the_mean_of_the_last_labels_that_have_arrived():
     frame = wandering().assign(y=lambda rows: rows.y > 50)
     config = in_real_time(frame, label_delay=2, warmup=0) | {"metric": "accuracy"}
-    plain = inputs(config | {"model": {"name": "tabular", "history": False}})
-    history = inputs(config)[:, plain.shape[1] :]
+    history = run_spec(config).data.dataset.x.right[:, -5:]
     signs = 2.0 * frame.y - 1
     for row in (0, 29, 30, 137, 599):
         arrived = signs[: max(row // SIZE - 2, 0) * SIZE]
@@ -103,7 +105,7 @@ def test_the_history_is_the_mean_of_the_last_labels_that_have_arrived():
         means = [arrived.tail(n).mean() for n in (1, 10, 100)] + [
             own.tail(n).mean() for n in (1, 10)
         ]
-        np.testing.assert_allclose(history[row, :5], np.nan_to_num(means), atol=1e-6)
+        np.testing.assert_allclose(history[row], np.nan_to_num(means), atol=1e-6)
 
 
 def test_held_out_rows_hear_the_labels_of_their_time_and_give_none():
@@ -125,7 +127,7 @@ def test_later_rows_change_no_earlier_input():
     np.testing.assert_array_equal(before[:400], after[:400])
 
 
-def test_by_period_no_label_is_an_input():
+def test_by_period_no_label_is_an_input_unless_there_are_series():
     frame = wandering()
     changed = with_targets(frame, range(200, 600))
     np.testing.assert_array_equal(inputs(by_period(frame, 200)), inputs(by_period(changed, 200)))
@@ -174,8 +176,90 @@ def test_the_steps_grow_with_the_period_and_not_with_the_history():
     frame["day"] = pd.to_datetime(frame.day, unit="D")
     config = by_period(frame, "day", metric="mae", method={"epochs": 2, "max_steps": 4})
     config["data"]["time"] = "day"
-    # A third of the large period's 60 batches.
-    assert ocljax.run(config).counts["updates"] == 2 * (4 + 20 + 4)
+    # A third of the large period's 60 batches, and twice the small one's single batch.
+    assert ocljax.run(config).counts["updates"] == 2 * (4 + 20 + 2)
+
+
+def panel(weeks=40):
+    """Each shop's sales of each item have a level of their own, which wanders by 8% a week."""
+    rng = np.random.default_rng(0)
+    rows = pd.MultiIndex.from_product([range(weeks), [*"uvwxy"], [*"abcd"]]).to_frame(
+        index=False, name=["week", "shop", "item"]
+    )
+    levels = np.exp(rng.normal(5, 2, 20) + rng.normal(0, 0.08, (weeks, 20)).cumsum(0)).ravel()
+    offer, colour = rng.integers(2, size=len(rows)), rng.choice([*"rgb"], len(rows))
+    return rows.assign(offer=offer, colour=colour, y=levels * (1 + offer / 4))
+
+
+def of_panel(frame, **protocol):
+    config = by_period(frame, 40, metric="mae", save="predictions")
+    config["data"] |= {"time": "week", "initial_periods": 8}
+    config["protocol"] |= protocol
+    return config
+
+
+def test_a_panels_series_are_found_and_their_own_labels_lead_the_forecast():
+    config = of_panel(panel())
+    assert run_spec(config).data.dataset.history.series == (1, 2)  # Of colour, item and shop.
+    ours, deaf = (ocljax.run(config, {"model.history": wanted}) for wanted in (True, False))
+    assert ours.metrics["avg_online"] < 0.7 * deaf.metrics["avg_online"]
+
+
+@pytest.mark.parametrize("delay", [0, 2])
+def test_by_period_a_row_hears_only_of_revealed_labels_from_earlier_periods(delay):
+    frame, settings = panel(), {"alpha": 0.5, "label_delay": delay}
+    spec = run_spec(of_panel(frame, **settings))
+    shown = spec.protocol.prepare(seed_of(0), spec.data.padded)["feedback"].history
+    hidden = np.setdiff1d(np.arange(320, 800), shown)
+    before, unheard, heard = (
+        inputs(of_panel(with_targets(frame, rows), **settings))
+        for rows in ([], hidden, range(480, 800))
+    )
+    np.testing.assert_array_equal(before, unheard)
+    assert (before != heard).any(1).argmax() // 40 == 480 // 40 + 1 + delay
+
+
+def test_categories_that_keep_arriving_get_embeddings_of_their_own():
+    rng = np.random.default_rng(0)
+    user = np.arange(6000) // 20 + rng.integers(60, size=6000)
+    y = rng.normal(size=700)[user]
+    frame = pd.DataFrame({"user": [f"u{n}" for n in user], "y": y})
+    config = by_period(frame, 300, metric="mae")
+    config["model"] |= {"history": False, "members": 1}
+    grown, fixed = (ocljax.run(config, {"data.spare_categories": n}) for n in (None, 16))
+    assert np.mean(grown.curves["online"][-5:]) < 0.5 * np.mean(fixed.curves["online"][-5:])
+
+
+def test_many_classes_that_come_in_runs_are_learned_in_real_time():
+    rng = np.random.default_rng(0)
+    y = rng.integers(30, size=120).repeat(SIZE)
+    x = rng.normal(size=(30, 6))[y] + 0.2 * rng.normal(size=(len(y), 6))
+    frame = pd.DataFrame(x).add_prefix("x").assign(y=[f"c{n}" for n in y])
+    config = in_real_time(frame, warmup=0) | {"metric": "accuracy"}
+    # No model can know the first run of each class.
+    best = 1 - len(set(y)) / 120
+    assert ocljax.run(config).metrics["avg_online"] > best - 0.05
+
+
+@pytest.mark.parametrize(
+    "config", [in_real_time, lambda rows: by_period(rows, 100, save="predictions")]
+)
+def test_no_forecast_is_negative_until_a_label_has_been(config):
+    frame = wandering().assign(y=lambda rows: 7.3 * np.maximum(rows.a - 0.8, 0))
+    frame.loc[400:, "y"] -= 5
+    found = predicted(config(frame))
+    assert found.loc[:409].min() == 0 > found.loc[500:].mean()
+
+
+def test_each_member_is_trained_on_its_own_loss():
+    model, x = ocljax.tabular(1, hidden=(), members=2), np.float32([[1.0], [2.0]])
+    weights = model.start(key := jax.random.key(0), x)
+    learner = ocljax.Learner(model, Task(None), optax.sgd(1), None)
+    batch = ocljax.Batch(x, np.float32([3, 5]), np.ones(2, bool), np.zeros(2, bool))
+    grads = learner.gradient(weights, batch, key)[1]
+    for name, own in weights.params.items():
+        errors = x @ own["kernel"] + own["bias"] - batch.y[:, None]
+        np.testing.assert_allclose(grads[name]["bias"], errors.mean(0), rtol=1e-5)
 
 
 def test_given_settings_win_and_a_result_reruns_as_it_is(tmp_path):

@@ -61,7 +61,9 @@ def settle_decimal(frame: Frame, names: Sequence[str], conventions: Conventions)
     """Find the decimal mark from the cells that can be read in only one way."""
     if conventions.decimal is not None:
         return conventions
-    names = [name for name in names if not pa.types.is_primitive(frame.columns[frame.find(name)].type)]
+    names = [
+        name for name in names if not pa.types.is_primitive(frame.columns[frame.find(name)].type)
+    ]
     votes, doubt = Counter[DecimalMark](), None
     # Semicolons between fields suggest a country where 1.234 is a whole number.
     doubtful = ".," if any(origin.separator == ";" for origin in frame.origins) else ","

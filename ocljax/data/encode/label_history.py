@@ -263,7 +263,8 @@ def _level_and_spread(
 def _votes(rows: Facts, past: Facts, counts: np.ndarray, is_class: np.ndarray) -> np.ndarray:
     """Each class's share of the vote of the last rows, in which the nearest count most."""
     votes = np.zeros((len(counts), is_class.shape[1]))
-    for ids in np.split(np.argsort(counts), np.arange(_BLOCK_ROWS, len(counts), _BLOCK_ROWS)):
+    order = np.argsort(counts)
+    for ids in (order[at : at + _BLOCK_ROWS] for at in range(0, len(order), _BLOCK_ROWS)):
         voters, known = (
             np.arange(max(counts[ids[0]] - _NEIGHBOURS, 0), counts[ids[-1]]),
             counts[ids],

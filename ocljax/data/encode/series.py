@@ -71,7 +71,7 @@ def find_series(
     def error_by(columns: list[int]) -> float:
         series = series_numbers(codes[:, columns])
         earlier = Earlier(series, series, counts)
-        return error(np.where(earlier.counts, *earlier.means(labels, _JUDGED_LABELS), usual))
+        return error(np.where(earlier.counts, earlier.means(labels, _JUDGED_LABELS)[0], usual))
 
     chosen, least = list[int](), min(error(usual), error_by([]))
     while len(chosen) < min(codes.shape[1], _MOST_COLUMNS):

@@ -62,8 +62,12 @@ class Labels:
         """The commonest spelling of each key."""
 
         def commonest(key: str, spellings: dict[str, int]) -> str:
-            own = {t: n for t, n in spellings.items() if label_key(t, self.exact) == key} or {key: 1}
-            forms = (key if _FRACTION.fullmatch(t) else unicodedata.normalize("NFC", t) for t in own)
+            own = {t: n for t, n in spellings.items() if label_key(t, self.exact) == key} or {
+                key: 1
+            }
+            forms = (
+                key if _FRACTION.fullmatch(t) else unicodedata.normalize("NFC", t) for t in own
+            )
             return max(zip(own.values(), forms, strict=True))[1]
 
         return list(map(commonest, self.keys, self.spellings))

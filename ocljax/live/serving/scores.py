@@ -25,7 +25,7 @@ from ocljax.live.storage.served import Served, outputs_of, read_keys, read_serve
 
 
 def served_evidence(folder: StateFolder, config: Config, rows: Retained, labels: int) -> Evidence:
-    """For the rows that got their labels from that batch. Those that `init` had were never served."""
+    """For the rows that got their labels from that batch. The first batch was never served."""
     dataset, ids = rows.dataset, rows.labelled_by([labels])
     assert dataset.encoder
     outputs, found = [np.zeros((0, dataset.task.outputs))], [ids[:0]]

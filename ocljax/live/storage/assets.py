@@ -58,9 +58,7 @@ def store_settings(folder: StateFolder, settings: Settings) -> None:
 
 def stored_settings(folder: StateFolder, overrides: Overrides = None) -> Settings:
     stored = _with_all_code_at(folder.state.config, lambda name: str(folder.file(name)))
-    raw = adjusted(stored, overrides)
-    if raw["model"]["name"] == "tabular":  # Before format 4 it had neither setting.
-        raw["model"] = {"members": 1, "output_gain": 1} | raw["model"]
+    raw = adjusted(_as_it_began(stored), overrides)
     for setting in ("weights", "tokenizer"):
         if (place := raw["model"].get(setting)) in _MODEL_FOLDERS:
             for name in folder.state.files:
@@ -68,6 +66,22 @@ def stored_settings(folder: StateFolder, overrides: Overrides = None) -> Setting
                     folder.file(name)
             raw["model"][setting] = str(folder.path / place)
     return read_settings(raw)
+
+
+def _as_it_began(raw: dict[str, Any]) -> dict[str, Any]:
+    """A `tabular` from before format 4 lacks some settings, and must not get today's defaults."""
+
+    def unpaced(method: dict[str, Any]) -> dict[str, Any]:
+        base = {"base": unpaced(method["base"])} if isinstance(method.get("base"), dict) else {}
+        return method | base | ({"pace": None} if method["name"] == "er-history" else {})
+
+    if raw["model"]["name"] != "tabular" or "members" in raw["model"]:
+        return raw
+    return raw | {
+        "model": raw["model"] | {"members": 1, "output_gain": 1},
+        "method": unpaced(raw["method"]),
+        "optimizer": {"warmup": 0} | raw["optimizer"],
+    }
 
 
 def _copy_model_files(folder: StateFolder, model: Choice, source: str) -> str:

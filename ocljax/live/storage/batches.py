@@ -167,7 +167,7 @@ def read_inputs(
 
 
 def add_history(folder: StateFolder, batch: int, columns: np.ndarray) -> None:
-    """What the rows were told of earlier labels when they arrived. They are trained on with that."""
+    """What the rows were told of earlier labels on arrival, and are then trained with."""
     folder.add_tensors(f"batches/{batch}/history.safetensors", {"columns": columns})
 
 

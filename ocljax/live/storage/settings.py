@@ -26,7 +26,7 @@ _ADJUSTABLE = (
     "compute",
     *(f"data.{name}" for name in ("skip_unreadable", *SPELLINGS)),
 )
-_ADJUSTABLE_IN_METHOD = ("epochs", "epochs_v", "epochs_r", "lbd", "kr_size", "max_steps")
+_ADJUSTABLE_IN_METHOD = ("epochs", "epochs_v", "epochs_r", "lbd", "kr_size", "max_steps", "pace")
 
 
 @dataclass(frozen=True)

@@ -68,7 +68,9 @@ class Tabular(nn.Module):
     ) -> tuple[jax.Array, jax.Array]:
         """Its last hidden layer, and its outputs."""
         for width in self.hidden:
-            x = nn.Dropout(self.dropout, deterministic=not train)(nn.relu(Dense(width)(x)))
+            # With only categories every input starts at 0, where a ReLU would pass no gradient.
+            x = Dense(width, bias_init=nn.initializers.constant(0.01))(x)
+            x = nn.Dropout(self.dropout, deterministic=not train)(nn.relu(x))
         head = Dense(self.outputs, name=f"output_{number}" if number else "output")
         outputs = head(self.output_gain * x)
         if self.hints:
