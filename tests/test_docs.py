@@ -133,6 +133,11 @@ def test_the_stream_as_a_function(tmp_path, monkeypatch):
     assert "encountered in log" in run_python("functions.md")["message"]
 
 
+def test_an_estimator_in_rivers_evaluation(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert run_python("tables.md")["accuracy"].get() > 0.9
+
+
 def test_your_own_module():
     model, key, x = run_python("models.md")["model"], jax.random.key(0), np.ones((3, 8), "float32")
     outputs, _ = model.apply(model.start(key, x), x, np.ones(3, bool), key)

@@ -93,7 +93,7 @@ def test_a_saved_or_copied_estimator_goes_on_exactly(fitted, tmp_path):
 
 
 def test_one_that_has_seen_few_rows_is_saved_with_them(tmp_path):
-    x, y = stream()
+    x, _ = stream()
     OnlineClassifier().partial_fit(x[:5], [*"abbbb"]).save(tmp_path / "few")
     found = OnlineClassifier.load(tmp_path / "few").partial_fit(x[5:6], ["c"]).predict_proba(x[:1])
     np.testing.assert_allclose(found, [[2 / 9, 5 / 9, 2 / 9]])

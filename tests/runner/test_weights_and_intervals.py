@@ -98,8 +98,8 @@ def test_the_poisson_loss_fits_a_poisson_regression():
     fitted = PoissonRegressor(alpha=0).fit(frame[["a"]][:300], frame.y[:300])
     found = ocljax.run(config).predictions.prediction
     np.testing.assert_allclose(found, fitted.predict(frame[["a"]][300:]), rtol=0.03)
+    stream = ocljax.load_stream(config, {"loss": None})
     with pytest.raises(ocljax.InputError, match="load_stream"):
-        stream = ocljax.load_stream(config, {"loss": None})
         ocljax.fit(jax.random.key(0), stream, ocljax.linear(1), optax.sgd(1), loss="poisson")
 
 
