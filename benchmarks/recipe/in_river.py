@@ -77,8 +77,8 @@ def learn(
         scaled = (numbers - first.mean()) / first.std().where(lambda std: std > 1e-9, 1)
         x = pd.get_dummies(x.assign(**scaled), dtype=float)
     classes = rows[stream.target].nunique()
-    model = _model(stream, name, list(x.select_dtypes("category")), classes, seed)
-    cells = [{k: v if v == v else "none" for k, v in row.items()} for row in x.to_dict("records")]
+    model = _model(stream, name, nominal := list(x.select_dtypes("category")), classes, seed)
+    cells = x.assign(**{name: x[name].cat.codes for name in nominal}).to_dict("records")
     kind = float if stream.is_regression else bool if classes == 2 else int
     y = rows[stream.target].astype(kind).tolist()
 

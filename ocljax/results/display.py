@@ -18,9 +18,13 @@ def readable(value: float, digits: int = 4) -> str:
 def html_table(
     title: str, head: Sequence[str], rows: Iterable[Sequence[Any]], notes: Iterable[str]
 ) -> str:
+    def text(cell: Any) -> str:
+        if cell is None or isinstance(cell, str):
+            return cell or ""
+        return readable(cell) if isinstance(cell, float) else f"{cell:.4g}"
+
     def row(tag: str, cells: Sequence[Any]) -> str:
-        texts = (c if isinstance(c, str) else "" if c is None else readable(c) for c in cells)
-        return "<tr>" + "".join(f"<{tag}>{escape(text)}</{tag}>" for text in texts) + "</tr>"
+        return "<tr>" + "".join(f"<{tag}>{escape(text(c))}</{tag}>" for c in cells) + "</tr>"
 
     body = "".join(row("td", cells) for cells in rows)
     said = "".join(f"<p>{escape(note)}</p>" for note in notes)

@@ -122,6 +122,13 @@ def load_stream(config: ConfigSource, overrides: Mapping[str, Any] | None = None
     return run_spec(config, overrides).data.whole()
 
 
+def _completed(stored: Any, now: Any) -> Any:
+    """A stored section, with the settings that it lacks at any depth."""
+    if not (isinstance(stored, dict) and isinstance(now, dict)):
+        return stored
+    return now | {key: _completed(value, now.get(key)) for key, value in stored.items()}
+
+
 def sweep_specs(
     config: ConfigSource, overrides: Mapping[str, Any] | None
 ) -> tuple[list[RunSpec], Halving | None, float | None]:
@@ -191,9 +198,9 @@ class SweepJob:
         """
         for spec in (spec for spec in specs if spec.id in self.stored):
             result, now = self.done[spec.id], spec.config.to_dict()
-            added = {key: now[key] | result.config[key] for key in ("protocol", "model", "method")}
-            if not all(len(part) == len(result.config[key]) for key, part in added.items()):
-                self.done[spec.id] = dataclasses.replace(result, config=result.config | added)
+            keys = ("protocol", "model", "initial", "method", "optimizer")
+            added = {key: _completed(result.config[key], now[key]) for key in keys}
+            self.done[spec.id] = dataclasses.replace(result, config=result.config | added)
         found = [self.done[spec.id] for spec in specs]
         if any(result.config["data"] != found[0].config["data"] for result in found):
             data = {"data": specs[0].config.to_dict()["data"]}

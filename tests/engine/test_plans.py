@@ -34,7 +34,7 @@ def in_real_time(eviction):
 
 @pytest.mark.parametrize("eviction", ["fifo", "reservoir", None])
 def test_numpy_plans_what_jax_does(eviction):
-    protocol, state = in_real_time(eviction) if eviction else started(ocljax.pds, ocljax.mir(2))
+    protocol, state = in_real_time(eviction) if eviction else started(ocljax.pds, ocljax.mir(6))
     on_host = protocol.plan(position_of(by_name(state)), state._asdict(), STREAM, np.int32(16), 16)
     traced = jax.jit(lambda *both: protocol.plan_traced(*both, 16, 16))(state, STREAM)
     assert not any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(on_host))

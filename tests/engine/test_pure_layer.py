@@ -49,7 +49,8 @@ def table(tmp_path_factory):
 def assert_gives_the_result(config):
     """Builds by hand what the config describes."""
     result, stream = ocljax.run(config), ocljax.load_stream(config)
-    settings = {k: v for k, v in result.config["protocol"].items() if k not in ("name", "warmup")}
+    of_the_data = ("name", "warmup", "reuse_heldout")
+    settings = {k: v for k, v in result.config["protocol"].items() if k not in of_the_data}
     make = getattr(ocljax, config["protocol"]["name"])
     settings |= {"complexity": result.complexity["exact"]} if result.complexity else {}
     objective = {key: config[key] for key in ("loss", "class_weight") if key in config}

@@ -56,6 +56,7 @@ OTHER = dict.fromkeys(SMALL, 3) | {
     "every": 3,
     "recency": True,
     "cover": 4,
+    "pace": "1/2",
     "rates": (2.0, 0.1, 1.0),
     "sharpness": 1.0,
 }

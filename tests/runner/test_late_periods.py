@@ -58,9 +58,9 @@ def test_a_column_of_dates_is_that_delay_and_so_is_the_pure_layers():
     assert curves[0] == curves[1] != curves[2]
     stream, key, model = ocljax.load_stream(config_for()), jax.random.key(0), ocljax.linear(1)
     protocol = ocljax.pds(
-        model, ocljax.er_fifo(), optax.adam(1e-3), batch_size=8, alpha=1, label_delay=2
+        model, ocljax.er_fifo(), optax.adam(1e-2), batch_size=8, alpha=1, label_delay=2
     )
-    state = protocol.init(key, stream, ocljax.fit(key, stream, model, optax.adam(1e-3)))
+    state = protocol.init(key, stream, ocljax.fit(key, stream, model, optax.adam(1e-2)))
     found = protocol.metrics(jax.jit(protocol.run)(state, stream)[1])["avg_online_mae"]
     assert float(found) == pytest.approx(by_number.metrics["avg_online_mae"], rel=1e-4)
 

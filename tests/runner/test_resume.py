@@ -1,6 +1,7 @@
 """Stopping loses nothing, whether by a signal, a damaged file or a full disk."""
 
 import errno
+import dataclasses
 import json
 import os
 import random
@@ -138,10 +139,10 @@ def test_folders_of_format_1_still_open(table, tmp_path, protocol):
     """The archive is what that format's first version wrote. Migrate it; never write it anew."""
     shutil.unpack_archive(STORED / "format-1.zip", tmp_path)
     stored, reported = ocljax.load_result(tmp_path / f"{protocol}-finished"), []
-    assert (
-        ocljax.run(in_small_chunks(table, protocol), out=tmp_path / f"{protocol}-finished")
-        == stored
-    )
+    reused = ocljax.run(in_small_chunks(table, protocol), out=tmp_path / f"{protocol}-finished")
+    # Its config gains the settings that are newer than it.
+    assert dataclasses.replace(reused, config=stored.config) == stored
+    assert reused.config["optimizer"] == stored.config["optimizer"] | {"warmup": 0}
     resumed = ocljax.run(
         in_small_chunks(table, protocol),
         out=tmp_path / f"{protocol}-stopped",
@@ -156,7 +157,8 @@ def test_an_extended_sweep_ranks_old_and_new_results_together(table, tmp_path):
     config = config_for(table) | {"grid": {"seed": [0]}}
     (first,) = ocljax.sweep(config, out=tmp_path).runs
     document = first.to_dict()
-    del document["config"]["data"]["wild"]  # As a version without that setting wrote it.
+    del document["config"]["data"]["wild"]  # As a version without these settings wrote it.
+    del document["config"]["initial"]["optimizer"]["warmup"]
     (tmp_path / f"runs/{first.id}.json").write_text(json.dumps(document))
     extended = ocljax.sweep(config, {"grid.seed": [0, 1]}, out=tmp_path)
     assert [len(standing.runs) for standing in ocljax.leaderboard(extended.runs)] == [2]
