@@ -7,7 +7,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 # The TPU compiler needs no network, so it gets none where Linux can arrange that.
 OFFLINE = $(shell unshare -rn true 2>/dev/null && echo unshare -rn)
 
-.PHONY: demo test test-slow test-tpu test-lowest lint bench accelerator
+.PHONY: demo test test-slow test-gpu test-tpu test-lowest lint bench accelerator
 
 demo: $(VENV)/.has-base
 	$(BIN)/ocljax demo
@@ -19,8 +19,12 @@ test: $(VENV)/.has-test
 test-slow: $(VENV)/.has-test $(VENV)/.has-peers
 	$(BIN)/pytest -q -m slow
 
-test-tpu: $(VENV)-tpu/.has-compiler
-	$(OFFLINE) $(VENV)-tpu/bin/pytest -q -s -m tpu tests/tpu
+# These two compile for an accelerator, and need none. ARGS narrows the tests.
+test-gpu: $(VENV)-gpu/.has-cuda13-compiler
+	JAX_PLATFORMS=cpu $(VENV)-gpu/bin/pytest -q -s -m gpu tests/compilers $(ARGS)
+
+test-tpu: $(VENV)-tpu/.has-tpu-compiler
+	$(OFFLINE) $(VENV)-tpu/bin/pytest -q -s -m tpu tests/compilers $(ARGS)
 
 # The oldest version of each dependency that pyproject.toml allows. ARGS narrows the tests.
 test-lowest: $(VENV)-lowest/.has-test
@@ -50,10 +54,11 @@ $(VENV)/.has-%: pyproject.toml constraints.txt | $(BIN)/python
 	$(INSTALL) --editable ".[$*]"
 	touch $@
 
-# Apart, because JAX looks for a TPU in every process once the TPU compiler is installed.
-$(VENV)-tpu/.has-compiler: pyproject.toml constraints.txt
-	$(PYTHON) -m venv $(VENV)-tpu
-	$(VENV)-tpu/bin/python -m pip install --quiet --constraint constraints.txt --editable ".[tpu,test]"
+# Apart, because JAX looks for an accelerator in every process once its compiler is installed.
+$(VENV)-gpu/.has-cuda13-compiler $(VENV)-tpu/.has-tpu-compiler: pyproject.toml constraints.txt
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet --constraint constraints.txt \
+		--editable ".[$(@F:.has-%-compiler=%),test]"
 	touch $@
 
 $(VENV)-lowest/.has-test: pyproject.toml

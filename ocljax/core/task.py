@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -21,6 +21,19 @@ def bounded_exp(x: Array) -> Array:
     """exp, which goes on as a straight line where it would come to overflow."""
     xp = namespace(x)
     return xp.exp(xp.minimum(x, _STEEPEST)) * (1 + xp.maximum(x - _STEEPEST, 0))
+
+
+@jax.custom_jvp
+def _cross_entropy(logits: jax.Array, is_label: jax.Array) -> jax.Array:
+    return -jnp.where(is_label, jax.nn.log_softmax(logits), 0).sum(-1)
+
+
+@_cross_entropy.defjvp
+def _cross_entropy_jvp(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+    """The closed form takes two reductions fewer, each of which is a kernel on a GPU."""
+    (logits, is_label), logs = primals, jax.nn.log_softmax(primals[0])
+    slopes = jnp.exp(logs) - is_label.astype(logits.dtype)
+    return -jnp.where(is_label, logs, 0).sum(-1), (slopes * tangents[0]).sum(-1)
 
 
 @dataclass(frozen=True)
@@ -61,7 +74,7 @@ class Task:
         elif self.is_regression:
             losses = (self.value(outputs) - y) ** 2
         else:
-            losses = -jnp.where(is_label, jax.nn.log_softmax(outputs), 0).sum(-1)
+            losses = _cross_entropy(outputs, is_label)
         if self.class_weights is None:
             return losses
         return losses * jnp.where(is_label, self.class_weights, 0).sum(-1)

@@ -130,6 +130,7 @@ def image_factory(
             backbone(compute_dtype(precision), native, remat, augment, mean, sd),
             LinearHead(outputs),
             None if weights is None else partial(_load, weights, revision, stem),
+            mappable=False,  # Mapped over runs, every convolution becomes a grouped one.
         )
 
     factory.__name__ = factory.__qualname__ = name

@@ -29,7 +29,8 @@ def _product_jvp(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
     (x, kernel), (dx, dkernel) = primals, tangents
     if not on_cpu():
         with products_in(kernel.dtype):
-            return x @ kernel, dx @ kernel + x @ dkernel
+            # If a transposed gradient were fused into the update, the weights would be copied.
+            return x @ kernel, dx @ kernel + x @ jax.lax.optimization_barrier(dkernel)
     # XLA would fold a transpose into a gradient's product, which then takes its slow path.
     transposed = jax.lax.optimization_barrier
     columns = transposed(x.T)
