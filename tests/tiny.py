@@ -77,6 +77,12 @@ def assert_close(a, b):
     np.testing.assert_allclose(*metrics, atol=0.01)
 
 
+def assert_same(a, b):
+    """The same bits on a CPU. An accelerator need not add in the same order twice."""
+    assert_close(a, b)
+    assert jax.default_backend() != "cpu" or outcome(a) == outcome(b)
+
+
 def cli(*arguments):
     """Exit status, stdout and stderr of the command, in this process."""
     out, err = io.StringIO(), io.StringIO()

@@ -139,7 +139,9 @@ def arrivals(feedback: Feedback, stream: Stream, batch_size: int) -> tuple[Array
     """
     if stream.delays is None:
         return feedback.history, feedback.revealed_offsets
-    ids, rows = feedback.ids[: feedback.hidden_offsets[0]], stream.train.rows(1, stream.train.count)
+    # The warm-up's rows lie between the revealed ones and the first batch's hidden ones.
+    ids = feedback.ids[: feedback.hidden_offsets[0] - stream.train.offsets[1]]
+    rows = stream.train.rows(1, stream.train.count)
     batch = np.zeros(len(stream.delays), int)
     batch[rows] = np.arange(len(rows)) // batch_size
     due = batch[ids] + stream.delays[ids]

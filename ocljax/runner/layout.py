@@ -1,7 +1,8 @@
 """The devices that one program runs on: its arrays there, and the memory that they have."""
 
+import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -130,6 +131,17 @@ def device_bytes(compute: Compute) -> int:
 
 class TooBigError(InputError):
     """A program does not fit in a device's memory."""
+
+
+@contextlib.contextmanager
+def within(memory: int) -> Iterator[None]:
+    """Where a device runs out of memory, say what to lower."""
+    try:
+        yield
+    except jax.errors.JaxRuntimeError as error:
+        if "RESOURCE_EXHAUSTED" not in str(error):
+            raise
+        raise too_big(None, memory) from None
 
 
 def too_big(needed: float | None, memory: int) -> TooBigError:

@@ -25,7 +25,7 @@ from ocljax.protocols.scoring import SCORING_BATCHES
 from ocljax.runner import hosts
 from ocljax.runner.frozen import with_frozen_placed
 from ocljax.runner.functions import WEIGHTS, Functions
-from ocljax.runner.layout import Layout, too_big
+from ocljax.runner.layout import Layout, too_big, within
 from ocljax.runner.spec import RunSpec
 from ocljax.runner.streaming import Block, BlockReader, holding, rows_read_by
 from ocljax.storage.arrays import Arrays, under
@@ -232,12 +232,8 @@ class Programs:
                     f"{self.name} chooses its rows as it learns, and JAX brings such rows from the "
                     f"host only through its CPU backend. Set JAX_PLATFORMS={platforms},cpu."
                 )
-            try:
+            with within(self.memory):
                 return lowered.compile(compiler_options=_supported(tuple(options.items())))
-            except jax.errors.JaxRuntimeError as error:
-                if "RESOURCE_EXHAUSTED" not in str(error):
-                    raise
-                raise too_big(None, self.memory) from None
 
         def by_content() -> Any:
             """A user's code is traced in every job, and compiled only if the trace is new."""

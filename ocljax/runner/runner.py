@@ -16,7 +16,7 @@ from ocljax.protocols.metrics import Scored
 from ocljax.runner import hosts
 from ocljax.runner.functions import WEIGHTS
 from ocljax.runner.initial_models import InitialModels
-from ocljax.runner.layout import TooBigError, device_bytes
+from ocljax.runner.layout import TooBigError, device_bytes, within
 from ocljax.runner.loop import HostLoop, TrainedRun
 from ocljax.runner.placement import Placement, Wave, grouped, place, schedule
 from ocljax.runner.planning import Planner
@@ -119,9 +119,11 @@ class Runner:
     def _loop_for(self, batches: list[list[RunSpec]], placement: Placement) -> HostLoop:
         spec, layout = batches[0][0], placement.layout
         data, compute = spec.data, spec.config.compute
-        stream = data.placed(layout, compute, functools.partial(self.watcher.report_features, spec))
+        on_rows = functools.partial(self.watcher.report_features, spec)
+        with within(memory := device_bytes(compute)):
+            programs = Programs(spec, layout, data.placed(layout, compute, on_rows), memory)
         return HostLoop(
-            Programs(spec, layout, stream, device_bytes(compute)),
+            programs,
             Planner(data.padded, placement.size * placement.threads),
             spec.protocol.recorder(data.host, spec.scoring),
             all(len({spec.rows_key for spec in batch}) == 1 for batch in batches),
@@ -141,19 +143,28 @@ class Runner:
         """Runs that are in step share a program. If that does not fit, they are halved."""
         if self.watcher.stop.is_set() and hosts.alone():
             raise Interrupted
-        lanes, compiled = loop.programs.layout.lanes, loop.programs.compile_seconds
-        waiting = {spec: self._beginning(loop, spec, start.get(spec.id)) for spec in specs}
+        programs, trained = loop.programs, []
+        lanes, compiled = programs.layout.lanes, programs.compile_seconds
+
+        def beginnings(specs: list[RunSpec]) -> dict[RunSpec, Snapshot]:
+            with within(programs.memory):
+                return {spec: self._beginning(loop, spec, start.get(spec.id)) for spec in specs}
+
+        waiting = beginnings(specs)
         in_step = grouped(specs, lambda spec: loop.recorder.moment(waiting[spec].log))
-        keeps_size = len(in_step) == 1 or loop.programs.layout.mapping == "vmap"
+        keeps_size = len(in_step) == 1 or programs.layout.mapping == "vmap"
         batches = [(batch, size if keeps_size else len(batch)) for batch in in_step]
-        trained = []
         while batches:
             batch, size = batches.pop(0)
             try:
-                trained += loop.train(batch, waiting, ceil_div(size, lanes) * lanes, until, states)
+                with within(programs.memory):
+                    width = ceil_div(size, lanes) * lanes
+                    trained += loop.train(batch, waiting, width, until, states)
             except TooBigError:
-                if size <= lanes or not waiting[batch[0]].state:
+                # A host that runs out on the way cannot tell the others to halve too.
+                if size <= lanes or not (hosts.alone() or waiting[batch[0]].state):
                     raise
+                waiting |= beginnings([spec for spec in batch if not waiting[spec].state])
                 half = ceil_div(size, 2)
                 batches[:0] = [(batch[i : i + half], half) for i in range(0, len(batch), half)]
         compiled = loop.programs.compile_seconds - compiled

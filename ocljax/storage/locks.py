@@ -1,6 +1,7 @@
 """One job at a time in a folder."""
 
 import contextlib
+import errno
 import threading
 import time
 import uuid
@@ -13,22 +14,17 @@ from ocljax.core.errors import InputError
 from ocljax.storage.files import AnyPath
 
 _LEASE_SECONDS = 60
+_NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)
 
 
 @contextlib.contextmanager
 def locked(folder: AnyPath) -> Iterator[None]:
-    """Hold `folder`, creating it if need be. The hold ends with the process, however that ends."""
+    """Hold `folder`, creating it if need be."""
+    busy = f"Another job is writing to {folder}. Wait for it, or choose another folder."
     with contextlib.ExitStack() as stack:
         try:
             folder.mkdir(parents=True, exist_ok=True)
-            if isinstance(folder, Path):
-                stack.enter_context(filelock.FileLock(folder / ".lock", timeout=0))
-            else:
-                stack.enter_context(_leased(folder))
-        except filelock.Timeout:
-            raise InputError(
-                f"Another job is writing to {folder}. Wait for it, or choose another folder."
-            ) from None
+            stack.enter_context(held(folder / ".lock", busy))
         except OSError as error:
             raise InputError(
                 f"Cannot write to the folder {folder}: {error.strerror or error}. Choose another."
@@ -37,9 +33,28 @@ def locked(folder: AnyPath) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _leased(folder: AnyPath) -> Iterator[None]:
-    """A bucket has no locks, so a job keeps renewing a lease, which runs out if it dies."""
-    lease, holder, released = folder / ".lease", uuid.uuid4().hex, threading.Event()
+def held(lock: AnyPath, busy: str) -> Iterator[None]:
+    """Take a lock that ends with the process, however that ends, or refuse with `busy`."""
+    with contextlib.ExitStack() as stack:
+        try:
+            is_local = isinstance(lock, Path)
+            # filelock's own fallback is a file that a killed job would leave there for ever.
+            own = filelock.FileLock(lock, timeout=0, fallback_to_soft=False) if is_local else None
+            stack.enter_context(own or _leased(lock, busy))
+        except filelock.Timeout:
+            raise InputError(busy) from None
+        except OSError as error:
+            if not is_local or error.errno not in _NO_LOCKS:
+                raise
+            stack.enter_context(_leased(lock, busy))
+        yield
+
+
+@contextlib.contextmanager
+def _leased(lock: AnyPath, busy: str) -> Iterator[None]:
+    """Where there are no locks, a job keeps renewing a lease, which runs out if it dies."""
+    lease = lock.parent / lock.name.replace(".lock", ".lease")
+    holder, released = uuid.uuid4().hex, threading.Event()
 
     def renew() -> None:
         lease.write_text(f"{holder} {time.time() + _LEASE_SECONDS}")
@@ -48,8 +63,8 @@ def _leased(folder: AnyPath) -> Iterator[None]:
         other, _, until = lease.read_text().partition(" ") if lease.exists() else (holder, "", "")
         if other != holder and float(until or 0) > time.time():
             raise InputError(
-                f"Another job is writing to {folder}. If it has died, try again in "
-                f"{_LEASE_SECONDS} seconds."
+                f"{busy} If it has died, its hold ends within {_LEASE_SECONDS} seconds, or when "
+                f"you delete {lease}."
             )
 
     def keep_renewing() -> None:

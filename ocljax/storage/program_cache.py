@@ -41,15 +41,17 @@ def size_limit() -> int:
 def use_program_cache() -> None:
     """Keep compiled programs in the user's cache folder, unless JAX has a place for them."""
     folder = cache_folder("programs")
+    warnings.filterwarnings("ignore", r"Error \w+ persistent compilation cache entry")
     # A cache that cannot be written costs only time, so that is no error.
     with contextlib.suppress(OSError):
         folder.mkdir(parents=True, exist_ok=True)
-        _remove_cut_off(folder)
-        trim()
-        if not jax.config.jax_compilation_cache_dir:  # type: ignore[attr-defined]
+        # JAX writes only on process 0. If that one found a program, and a host with a disk of its
+        # own did not, the other would wait for ever for process 0's share of the GPU's autotuning.
+        if not jax.config.jax_compilation_cache_dir and jax.process_count() == 1:  # type: ignore[attr-defined]
             jax.config.update("jax_compilation_cache_dir", str(folder))
             jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
-        warnings.filterwarnings("ignore", r"Error \w+ persistent compilation cache entry")
+        _remove_cut_off(folder)
+        trim()
 
 
 def _remove_cut_off(folder: Path) -> None:
@@ -72,12 +74,16 @@ def _remove_cut_off(folder: Path) -> None:
 
 def trim() -> None:
     """Remove the programs that were used longest ago, until the rest are within the limit."""
-    files = [(e.stat(), e) for e in os.scandir(cache_folder("programs")) if e.name != _CHECKED]
+    files = []
+    # On a GPU, XLA keeps its autotuning in a folder in here.
+    for file in cache_folder("programs").rglob("*"):
+        with contextlib.suppress(FileNotFoundError):  # Another job may be trimming too.
+            files += [(file.stat(), file)] if file.is_file() and file.name != _CHECKED else []
     excess = sum(stat.st_size for stat, _ in files) - size_limit()
     for stat, entry in sorted(files, key=lambda file: max(file[0].st_atime, file[0].st_mtime)):
         if excess <= 0:
             break
-        Path(entry).unlink(missing_ok=True)
+        entry.unlink(missing_ok=True)
         excess -= stat.st_size
 
 

@@ -80,6 +80,22 @@ def test_a_prepared_tfds_data_set(tmp_path):
 
 
 @pytest.mark.slow
+def test_the_wilds_packages_civilcomments_opens_with_todays_pandas(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "outdated", None)
+    pytest.importorskip("wilds")
+    (folder := tmp_path / "civilcomments_v1.0").mkdir()
+    (folder / "RELEASE_v1.0.txt").touch()
+    names = "male female LGBTQ christian muslim other_religions black white identity_any "
+    names += "severe_toxicity obscene threat insult identity_attack sexual_explicit toxicity"
+    rows = pd.DataFrame(dict.fromkeys(names.split(), np.arange(30) % 2))
+    rows = rows.assign(comment_text=[*"abc"] * 10, split=["train", "val", "test"] * 10)
+    rows.to_csv(folder / "all_data_with_identities.csv")
+    data = wilds(Request(tokenizer=LETTERS), name="civilcomments", path=str(tmp_path), period=10)
+    assert spelled(data.x) == [*"abc"] * 10
+    assert data.column("split")[:3].tolist() == ["train", "val", "test"]
+
+
+@pytest.mark.slow
 def test_the_wilds_packages_fmow_opens_with_todays_pandas(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "outdated", None)
     pytest.importorskip("wilds")

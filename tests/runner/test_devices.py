@@ -108,8 +108,11 @@ def test_a_data_parallel_run_on_four_devices(config, streaming):
 
 
 @pytest.mark.slow
-def test_a_grid_in_two_processes(config, tmp_path):
+def test_a_grid_in_two_processes(config, tmp_path, monkeypatch):
+    monkeypatch.setenv("OCLJAX_CACHE_DIR", str(tmp_path / "cache"))
     document = result_of(pair("sweep", config, "--out", tmp_path / "out"))
+    # On a second run, process 0 must not skip a compilation that the other takes part in.
+    assert not list(tmp_path.glob("cache/programs/*-cache"))
     assert_same_runs(document, ocljax.sweep(config).runs, 2)
     assert ocljax.load_result(tmp_path / "out").to_dict() == document
 

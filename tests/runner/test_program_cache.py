@@ -110,12 +110,13 @@ def test_a_method_can_use_the_streams_length_as_a_python_number(table, protocol,
 def test_the_programs_used_longest_ago_go_first(tmp_path, monkeypatch):
     monkeypatch.setenv("OCLJAX_CACHE_DIR", str(tmp_path))
     monkeypatch.setenv("OCLJAX_CACHE_GB", "2.5e-6")
-    (tmp_path / "programs").mkdir()
-    for name, used in {"a": 30, "b": 10, "c": 40, "d": 20}.items():
+    (tmp_path / "programs/autotuning").mkdir(parents=True)
+    os.utime(tmp_path / "programs/autotuning", (1, 1))
+    for name, used in {"a": 30, "autotuning/b": 10, "c": 40, "d": 20}.items():
         (tmp_path / "programs" / name).write_bytes(bytes(1000))
         os.utime(tmp_path / "programs" / name, (used, 1))
     program_cache.trim()
-    assert sorted(path.name for path in (tmp_path / "programs").iterdir()) == ["a", "c"]
+    assert sorted(path.name for path in tmp_path.rglob("?")) == ["a", "c"]
 
 
 def test_the_cache_command_shows_and_clears_all_but_downloads(tmp_path, monkeypatch):

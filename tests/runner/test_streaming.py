@@ -4,7 +4,7 @@ import dataclasses
 
 import jax
 import pytest
-from tiny import config_for, outcome, write_table
+from tiny import assert_close, config_for, outcome, write_table
 
 import ocljax
 from ocljax.config.methods import METHODS, protocols_of
@@ -33,7 +33,9 @@ def both(config, overrides):
 def test_every_method_gives_the_same_result(table, protocol, method):
     overrides = {"method": method, "compute.chunk_steps": 3} | (LATE if protocol != "pds" else {})
     (resident,), (streamed,) = both(config_for(table, protocol), overrides)
-    assert outcome(streamed)["metrics"] == outcome(resident)["metrics"]
+    assert_close(streamed, resident)
+    if jax.default_backend() == "cpu":
+        assert outcome(streamed)["metrics"] == outcome(resident)["metrics"]
     assert streamed.counts == resident.counts
 
 
@@ -47,7 +49,9 @@ def test_mapped_runs_are_fed_their_own_rows_without_a_callback(table, protocol, 
     overrides = {"grid": {"seed": [0, 1]}, "compute.map": "vmap"}
     resident, streamed = both(config_for(table, protocol), overrides)
     for a, b in zip(resident, streamed, strict=True):
-        assert outcome(a)["metrics"] == pytest.approx(outcome(b)["metrics"])
+        assert outcome(a)["metrics"] == pytest.approx(
+            outcome(b)["metrics"], 1e-6 if jax.default_backend() == "cpu" else 0.01
+        )
     assert max(ids.shape[-1] for ids in reads) <= 64
 
 

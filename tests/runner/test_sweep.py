@@ -1,9 +1,10 @@
 import csv
 import json
 
+import jax
 import pytest
 import yaml
-from tiny import assert_close, cli, config_for, outcome, write_config, write_table
+from tiny import assert_close, assert_same, cli, config_for, write_config, write_table
 
 import ocljax
 from ocljax.results.tables import to_csv
@@ -32,13 +33,11 @@ def test_each_member_matches_its_run_alone_and_divergence_is_contained(table, pr
     assert result.programs == 1
     for member in result.runs:
         assert (member.status == "diverged") == (member.config["optimizer"]["lr"] == 1e30)
-        assert (
-            (member.seconds["shared_by"] > 1) == bool(member.counts["flops"]) == (mapping != "auto")
-        )
+        is_mapped = mapping != "auto" or jax.default_backend() != "cpu"
+        assert (member.seconds["shared_by"] > 1) == bool(member.counts["flops"]) == is_mapped
         if member.status == "ok":
             alone = ocljax.run(member.config, {"compute.map": "auto"})
-            assert_close(member, alone)
-            assert mapping != "auto" or outcome(member) == outcome(alone)
+            (assert_close if is_mapped else assert_same)(member, alone)
 
 
 def test_nothing_is_done_twice(table, monkeypatch):

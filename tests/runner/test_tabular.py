@@ -80,6 +80,17 @@ def test_a_label_with_a_delay_of_its_own_is_no_input_until_then():
         assert (before != after).any(1).argmax() == row + (waits[late] + 1) * SIZE
 
 
+def test_no_late_label_is_heard_early_up_to_the_streams_end():
+    frame = wandering().assign(wait=2)
+    by_column, by_number = (in_real_time(frame, label_delay=delay) for delay in ("wait", 2))
+    for config in (by_column, by_number):
+        config["data"] |= {"features": ["a", "shop"]}
+    last_label = [run_spec(c).data.dataset.x.right[WARMUP:, -9] for c in (by_column, by_number)]
+    np.testing.assert_array_equal(*last_label)
+    blind = [ocljax.run(c, {"method": "fbo"}).curves["blind"] for c in (by_column, by_number)]
+    assert blind[0] == blind[1]
+
+
 @pytest.mark.parametrize("seed", [0, 1])
 def test_hidden_labels_reach_no_input_and_no_prediction(seed):
     frame, settings = wandering(), {"alpha": 0.3, "label_delay": 3}

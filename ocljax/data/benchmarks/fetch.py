@@ -7,12 +7,11 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path, PurePath, PurePosixPath
 from typing import TypeVar
 
-import filelock
-
 from ocljax.core.errors import InputError, unknown
 from ocljax.data.benchmarks.archives import unpack
 from ocljax.data.benchmarks.catalogue import RELEASES, Release, default_root
 from ocljax.data.benchmarks.download import DownloadError, OnBytes, download
+from ocljax.storage.locks import held
 
 P = TypeVar("P", bound=PurePath)
 
@@ -65,14 +64,10 @@ def fetch(
     return folder
 
 
-@contextlib.contextmanager
-def _locked(folder: Path) -> Iterator[None]:
+def _locked(folder: Path) -> contextlib.AbstractContextManager[None]:
     folder.parent.mkdir(parents=True, exist_ok=True)
-    try:
-        with filelock.FileLock(folder.with_name(f".{folder.name}.lock"), timeout=0):
-            yield
-    except filelock.Timeout:
-        raise InputError(f"Another process is fetching {folder}. Wait for it.") from None
+    busy = f"Another process is fetching {folder}. Wait for it."
+    return held(folder.with_name(f".{folder.name}.lock"), busy)
 
 
 @contextlib.contextmanager

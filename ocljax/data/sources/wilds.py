@@ -58,7 +58,9 @@ def wilds(
     if name not in package.supported_datasets:
         raise unknown("WILDS data set", name, package.supported_datasets)
     try:
-        with _iso_times() if name == "fmow" else contextlib.nullcontext():
+        # The package writes numbers into columns of text, which pandas 3 would refuse.
+        as_objects = pd.option_context("future.infer_string", False)
+        with as_objects, _iso_times() if name == "fmow" else contextlib.nullcontext():
             dataset = package.get_dataset(name, root_dir=path, download=False)
     except FileNotFoundError:
         raise InputError(

@@ -198,7 +198,7 @@ def _refuse_if_used(path: Path) -> None:
             f"{path} already holds a live model. Use `ocljax update` to teach it, or give another "
             "--state folder."
         )
-    used = path.is_dir() and any(entry.name != ".lock" for entry in path.iterdir())
+    used = path.is_dir() and any(entry.name not in (".lock", ".lease") for entry in path.iterdir())
     if used and not (path / _UNFINISHED).exists():
         raise InputError(f"{path} holds other files. Give a new or empty folder as --state.")
 
