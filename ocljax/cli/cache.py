@@ -12,6 +12,7 @@ _KINDS = {
     "programs": "traced and compiled programs",
     "initial": "large initial models",
     "features": "frozen backbones' features",
+    "models": "pretrained models' settings and tokenizers",
     "tokens": "tokenised texts",
     "images": "decoded images",
     "image-checks": "which images could be read, and their digests",
@@ -28,8 +29,8 @@ def cache(
     as_json: options.Json = False,
 ) -> None:
     """Show the cache of files that can be made again, or clear it."""
+    from ocljax.core.cache_folder import cache_folder
     from ocljax.report.text import add_row, plain_table
-    from ocljax.storage.cache import cache_folder
     from ocljax.storage.files import remove_tree
     from ocljax.storage.program_cache import size_limit
 

@@ -56,8 +56,8 @@ def prepare(config: options.Config, overrides: options.Overrides = None) -> None
     """Tokenise a config's texts, or decode its images, once, into a memory-mapped cache."""
     from ocljax.config.loading import read_config
     from ocljax.config.overrides import parse_overrides
+    from ocljax.core.cache_folder import cache_folder
     from ocljax.core.mixed_rows import without_columns
-    from ocljax.storage.cache import cache_folder
 
     with stdout_kept_clean(), Console(stderr=True).status("Reading"):
         dataset = _dataset(read_config(config), parse_overrides(overrides or []), prepare=True)
@@ -96,7 +96,7 @@ def inspect(
 def _dataset(raw: dict[str, Any], changes: dict[str, Any], *, prepare: bool) -> "Dataset":
     import numpy as np
 
-    from ocljax.config.models import tokenizer_for
+    from ocljax.config.models import framing_for, tokenizer_for
     from ocljax.config.overrides import override
     from ocljax.config.schema import validate
     from ocljax.data.request import Request, Tokenizer
@@ -113,6 +113,7 @@ def _dataset(raw: dict[str, Any], changes: dict[str, Any], *, prepare: bool) -> 
         config.protocol.get("warmup"),
         tokenizer,
         delays=config.delay_column,
+        framing=framing_for(config.model) if prepare else None,
     )
     return config.data.but(**settings).build(request)
 

@@ -20,8 +20,9 @@ from ocljax.core.model import Model, Weights
 from ocljax.core.rows import PyTree
 from ocljax.core.settings import Count, Setting, Size
 from ocljax.data.dataset import Inputs
-from ocljax.data.request import Tokenizer
+from ocljax.data.request import Framing, Tokenizer
 from ocljax.models import hub
+from ocljax.models.resolved import resolved
 from ocljax.storage.cache import fingerprint_of
 
 _DENSE = Recipe(30, 32, {"name": "adam", "lr": 1e-3})
@@ -184,6 +185,14 @@ def tokenizer_for(model: Choice) -> Tokenizer | None:
         lambda texts: tokenize(texts, source, most, revision),
         lambda: _files_content(tokenizer_files(source, revision).values()),
     )
+
+
+def framing_for(model: Choice) -> Framing | None:
+    """Only a vision transformer's files say how photos are made to fit."""
+    if model.entry is not MODELS["vit"]:
+        return None
+    found = resolved("images", model["weights"], revision_of(model)).get("framing")
+    return found and Framing(**found | {"size": tuple(found["size"])})
 
 
 def build_whole_model(model: Choice, outputs: int) -> Model:

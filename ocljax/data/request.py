@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 
@@ -13,6 +14,22 @@ class Tokenizer:
     name: str
     encode: Callable[[Sequence[str]], np.ndarray] = field(compare=False)
     content: Callable[[], str] = field(default=str, compare=False)
+
+
+class Framing(NamedTuple):
+    """How a model's own processor makes a photo fit.
+
+    Attributes:
+        size: The height and the width, unless the user gives others.
+        zoom: The photo is scaled to so many times that, and its centre is kept.
+        stretches: Whether it is scaled to the frame's proportions, and not in its own.
+        resample: Pillow's number for the filter.
+    """
+
+    size: tuple[int, int]
+    zoom: float
+    stretches: bool
+    resample: int
 
 
 @dataclass(frozen=True)
@@ -33,6 +50,7 @@ class Request:
         oracle: Whether `Split.spare` is wanted.
         tabular: A source may ignore it, and its rows are then taken as numbers.
         delays: The column of label delays, if there is one. It is no feature unless it is listed.
+        framing: The image model's, if it has one.
     """
 
     by_period: bool = True
@@ -41,3 +59,4 @@ class Request:
     oracle: bool = False
     tabular: Tabular | None = None
     delays: str | None = None
+    framing: Framing | None = None

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from ocljax.config.models import framing_for
 from ocljax.config.schema import Config
 from ocljax.config.suitability import check_suits
 from ocljax.core.errors import InputError
@@ -107,7 +108,7 @@ def _store_first_batch(
     skipped: list[str] = []
     if rows.roles.image is not None:
         # Unreadable images go before the rows are split, as they do in a backtest.
-        encoder, notes = rows.fit(size=config.data["size"])
+        encoder, notes = rows.fit(size=config.data["size"], framing=framing_for(config.model))
         x, readable, encoder, skipped = encoded(rows.frame, encoder, config, Encoding())
         rows = rows.take(readable)
     wanted = config.data["regression_set"] or {}

@@ -110,8 +110,8 @@ def optional_json(weights: str, filename: str, revision: str = MAIN, kind: type 
     return read_json(weights, filename, revision, kind) if exists else kind()
 
 
-def read_config(weights: str, revision: str, model: str) -> dict[str, Any]:
-    """The config.json of an architecture that `model` computes."""
+def check_family(weights: str, revision: str, model: str) -> None:
+    """Refuse an architecture that `model` does not compute."""
     config = read_json(weights, CONFIG, revision)
     if (family := config.get("model_type")) not in _FAMILIES[model]:
         listed = "; ".join(f"{name} takes {', '.join(kinds)}" for name, kinds in _FAMILIES.items())
@@ -124,7 +124,6 @@ def read_config(weights: str, revision: str, model: str) -> dict[str, Any]:
             f"'{weights}' is computed by code in its own repository, which ocljax never runs. "
             f"Choose a plain {family} model."
         )
-    return config
 
 
 def validated(form: type[T], config: dict[str, Any], weights: str, described: str) -> T:

@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 from ocljax.config.choices import Choice
-from ocljax.config.models import tokenizer_for
+from ocljax.config.models import framing_for, tokenizer_for
 from ocljax.config.schema import Compute, Config
 from ocljax.config.suitability import check_suits
 from ocljax.core.errors import InputError
@@ -326,11 +326,14 @@ class DataCache:
             tokenizer=tokenizer_for(config.model),
             oracle=config.is_oracle,
             delays=config.delay_column,
+            framing=framing_for(config.model),
             tabular=as_frame or config.model.entry.recipe.encoding(config.model),
         )
         tokens = request.tokenizer.name if request.tokenizer else None
         asked = (request.by_period, request.warmup, tokens, request.oracle, request.tabular)
-        key = f"{config.data.text} {id(config.data.entry)} {asked} {request.delays}"
+        key = (
+            f"{config.data.text} {id(config.data.entry)} {asked} {request.delays} {request.framing}"
+        )
         if key not in self._datasets:
             self._datasets[key] = config.data.build(request)
         dataset = self._datasets[key]

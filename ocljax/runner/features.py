@@ -8,10 +8,11 @@ import numpy as np
 
 from ocljax.config.choices import Choice
 from ocljax.config.models import architecture_of, build_whole_model, commit_of, weights_identity
+from ocljax.core.cache_folder import cache_folder
 from ocljax.core.host_rows import HostRows
 from ocljax.core.mixed_rows import MixedRows
 from ocljax.data.dataset import Dataset
-from ocljax.storage.cache import cache_folder, fingerprint_of, stored
+from ocljax.storage.cache import fingerprint_of, stored
 from ocljax.storage.program_cache import maker, remembered
 
 _BATCH = 64

@@ -7,10 +7,11 @@ from pathlib import Path
 import jax
 
 from ocljax.config.models import architecture_of, commit_of
+from ocljax.core.cache_folder import cache_folder
 from ocljax.runner import hosts
 from ocljax.runner.spec import RunSpec
 from ocljax.storage.arrays import Arrays
-from ocljax.storage.cache import cache_folder, fingerprint_of
+from ocljax.storage.cache import fingerprint_of
 from ocljax.storage.checkpoints import is_sound, read_checkpoint, write_checkpoint
 from ocljax.storage.files import remove_tree
 from ocljax.storage.program_cache import maker

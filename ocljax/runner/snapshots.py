@@ -9,13 +9,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from ocljax.core.cache_folder import cache_folder
 from ocljax.core.trees import by_name
 from ocljax.protocols.recorder import Log
 from ocljax.runner import hosts
 from ocljax.runner.functions import tree_bytes
 from ocljax.runner.spec import RunSpec
 from ocljax.storage.arrays import Arrays, under
-from ocljax.storage.cache import cache_folder
 from ocljax.storage.checkpoints import Checkpoints
 
 _PAUSED_BYTES = 2**28

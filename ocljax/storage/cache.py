@@ -2,7 +2,6 @@
 
 import collections
 import hashlib
-import os
 import tempfile
 import threading
 from collections.abc import Callable, Iterable
@@ -10,16 +9,10 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import platformdirs
 
+from ocljax.core.cache_folder import cache_folder
 from ocljax.core.errors import InputError
 from ocljax.storage.arrays import write_rows
-
-
-def cache_folder(kind: str) -> Path:
-    """Where one kind of cached file goes. `OCLJAX_CACHE_DIR` moves all of them."""
-    root = os.environ.get("OCLJAX_CACHE_DIR") or platformdirs.user_cache_dir("ocljax")
-    return Path(root).expanduser() / kind
 
 
 def fingerprint_of(*parts: np.ndarray | str) -> str:

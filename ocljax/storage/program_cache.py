@@ -16,8 +16,9 @@ from typing import Any
 import jax
 
 import ocljax
+from ocljax.core.cache_folder import cache_folder
 from ocljax.core.errors import InputError
-from ocljax.storage.cache import cache_folder, fingerprint_of
+from ocljax.storage.cache import fingerprint_of
 from ocljax.storage.files import write_whole
 
 _DEFAULT_GB = 2.0

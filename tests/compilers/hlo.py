@@ -34,7 +34,7 @@ def _trips(line):
 
 
 def _counts(computations, name):
-    """A static loop counts for all its turns, a traced one once, a conditional by its longest branch."""
+    """A static loop counts for every turn, a traced one once, and a conditional at its longest."""
     counts = Counter()
     for operation, line in computations[name]:
         called = re.findall(r"%[\w.-]+", re.split(r"\), (?=\w+=)", line, maxsplit=1)[-1])

@@ -71,7 +71,10 @@ def image_encoder(folder, family="dinov2"):
     config = {"model_type": family, "image_size": 8, "patch_size": PATCH, "layer_norm_eps": 0.01}
     config |= {"intermediate_size": 16} if family == "vit" else {"mlp_ratio": 2}
     write_json(folder / "config.json", SIZES | config)
-    write_json(folder / "preprocessor_config.json", {"image_mean": [0.2] * 3, "image_std": 0.4})
+    write_json(
+        folder / "preprocessor_config.json",
+        {"image_mean": [0.2] * 3, "image_std": 0.4, "do_resize": False},
+    )
     shapes = {
         "embeddings.cls_token": (1, 1, DIM),
         "embeddings.position_embeddings": (1, 5, DIM),

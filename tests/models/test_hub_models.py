@@ -1,6 +1,8 @@
 """Encoders and vision transformers from a hub's files, at a tiny size."""
 
 import json
+import subprocess
+import sys
 
 import hub_models as files
 import huggingface_hub.constants
@@ -202,12 +204,70 @@ def test_pickled_weights_are_not_read(tmp_path):
 def test_a_tokenizer_alone_and_a_bare_vocabulary_are_read(tmp_path):
     files.text_encoder(tmp_path)
     (tmp_path / "config.json").unlink()
-    write_json(tmp_path / "tokenizer_config.json", {"pad_token": {"content": "<unk>"}})
+    write_json(tmp_path / "tokenizer_config.json", {"pad_token": "<unk>"})
     assert ocljax.tokenize(["fire"], str(tmp_path), 5).tolist() == [[0, 6, 2, 3, 3]]
     (tmp_path / "tokenizer.json").unlink()
     (tmp_path / "vocab.txt").write_text("\n".join(tiny.WORDS))
     write_json(tmp_path / "tokenizer_config.json", {"do_lower_case": False})
     assert ocljax.tokenize(["The floods"], str(tmp_path), 6).tolist() == [[2, 1, 6, 8, 3, 0]]
+
+
+@pytest.mark.parametrize(
+    ("name", "settings", "expected"),
+    [
+        ("tokenizer_config.json", {}, [2, 5, 9, 7, 3, 0]),
+        ("tokenizer_config.json", {"do_lower_case": False}, [2, 1, 1, 7, 3, 0]),
+        ("tokenizer_config.json", {"strip_accents": False}, [2, 5, 1, 7, 3, 0]),
+        ("tokenizer_config.json", {"model_max_length": 4, "truncation_side": "left"}, [2, 9, 7, 3]),
+        ("sentence_bert_config.json", {"max_seq_length": 4}, [2, 5, 9, 3]),
+    ],
+)
+def test_a_tokenizers_settings_hold_over_its_whole_file(tmp_path, name, settings, expected):
+    from tokenizers import BertWordPieceTokenizer
+
+    folder = tiny.text_folder(tmp_path)
+    BertWordPieceTokenizer(f"{folder}/vocab.txt").save(f"{folder}/tokenizer.json")
+    write_json(tmp_path / name, settings)
+    assert ocljax.tokenize(["The café fire"], folder, 6).tolist() == [expected]
+
+
+@pytest.mark.parametrize(
+    ("family", "settings"),
+    [
+        ("vit", {"size": 8}),
+        ("dinov2", {"size": {"shortest_edge": 11}, "crop_size": 8, "resample": 3}),
+    ],
+)
+def test_photos_are_framed_as_the_models_processor_frames_them(tmp_path, family, settings):
+    from transformers import AutoImageProcessor
+
+    files.image_encoder(folder := tmp_path / "model", family)
+    write_json(folder / "preprocessor_config.json", settings)
+    rng, paths = np.random.default_rng(0), [tmp_path / f"{n}.jpg" for n in range(4)]
+    for path, shape in zip(paths, [(70, 41), (33, 90), (5, 5), (64, 64)], strict=True):
+        Image.fromarray(rng.integers(0, 256, (*shape, 3), np.uint8)).save(path)
+    rows = pd.DataFrame({"image": map(str, paths), "label": [*"abab"]})
+    data = {"source": rows, "image": "image", "target": "label", "period": 2, "holdout": 0}
+    x = run_spec({"data": data, "model": {"name": "vit", "weights": str(folder)}}).data.dataset.x
+    processor = AutoImageProcessor.from_pretrained(folder, backend="pil")
+    theirs = processor(list(map(Image.open, paths)), do_rescale=False, do_normalize=False)
+    np.testing.assert_array_equal(x[np.arange(4)], np.moveaxis(theirs["pixel_values"], 1, -1))
+
+
+def test_a_later_process_does_not_import_transformers(tmp_path):
+    ocljax.tokenize(["fire"], folder := tiny.text_folder(tmp_path), 4)
+    ocljax.transformer(2, folder)
+    program = f"import sys, ocljax; ocljax.tokenize(['a'], {folder!r}, 4); "
+    program += f"ocljax.transformer(2, {folder!r}); assert 'transformers' not in sys.modules"
+    subprocess.run([sys.executable, "-c", program], check=True)
+
+
+def test_a_variant_from_timm_with_the_same_tensors_is_refused(tmp_path):
+    x = np.zeros((1, 16, 16, 3), np.float32)
+    folder = tiny.save(tiny.tensors_of(tiny.noisy_weights(tiny.resnet(3), x)), tmp_path)
+    write_json(tmp_path / "config.json", {"architecture": "resnetblur18"})
+    with pytest.raises(InputError, match="architecture resnetblur18"):
+        loaded(tiny.resnet(3, folder), x)
 
 
 def test_a_revision_chooses_the_commit_and_a_result_records_it(tmp_path, monkeypatch):

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+from ocljax.core.cache_folder import cache_folder
 from ocljax.core.errors import InputError
-from ocljax.storage.cache import cache_folder
 
 
 @dataclass(frozen=True)

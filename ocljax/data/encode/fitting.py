@@ -21,7 +21,7 @@ from ocljax.data.read.conventions import Conventions
 from ocljax.data.read.frame import Frame, normalised
 from ocljax.data.read.numbers import scan_numbers
 from ocljax.data.read.times import Times
-from ocljax.data.request import Tabular
+from ocljax.data.request import Framing, Tabular
 
 
 @dataclass(frozen=True)
@@ -62,13 +62,14 @@ class Labelled:
         rows: np.ndarray | None = None,
         size: int | list[int] | None = None,
         tabular: Tabular | None = None,
+        framing: Framing | None = None,
     ) -> tuple[Encoder, list[str]]:
         """An encoder fitted on `rows` (by default all), and the notes on the whole reading."""
         if self.roles.text is not None:
             return self.fit_beside(Text(name=self.frame.find(self.roles.text)), rows)
         frame = self.frame if rows is None else self.frame.take(rows)
         if self.roles.image is not None:
-            return self.with_inputs(fit_images(frame, self.roles.image, size))
+            return self.with_inputs(fit_images(frame, self.roles.image, size, framing))
         return self._fit_table(frame, tabular)
 
     def fit_beside(

@@ -12,6 +12,7 @@ from ocljax.data.images.decoding import Pixels
 from ocljax.data.images.files import ImageFiles, first_pixels
 from ocljax.data.read.conventions import Record
 from ocljax.data.read.frame import Frame, holds_images
+from ocljax.data.request import Framing
 
 
 class Images(Record):
@@ -28,9 +29,13 @@ class Images(Record):
         return _files(frame, self.name, self.pixels)
 
 
-def fit_images(frame: Frame, name: str, size: int | list[int] | None) -> Images:
+def fit_images(
+    frame: Frame, name: str, size: int | list[int] | None, framing: Framing | None = None
+) -> Images:
     name = frame.find(name, "data.image")
-    return Images(name=name, pixels=first_pixels(_files(frame, name, Pixels.of_size(1)), size))
+    return Images(
+        name=name, pixels=first_pixels(_files(frame, name, Pixels.of_size(1)), size, framing)
+    )
 
 
 def _files(frame: Frame, column: str, pixels: Pixels) -> ImageFiles:

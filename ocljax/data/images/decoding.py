@@ -7,7 +7,8 @@ import numpy as np
 from PIL import Image, ImageOps
 
 from ocljax.data import limits
-from ocljax.data.read.conventions import Record
+from ocljax.data.read.conventions import Added, Record
+from ocljax.data.request import Framing
 
 # Not EPS, which Pillow would hand to a PostScript interpreter.
 _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM", "JPEG2000", "AVIF")
@@ -26,6 +27,7 @@ class Pixels(Record):
     height: int
     width: int
     bands: int | None = None
+    framing: Added[Framing] = None
 
     @classmethod
     def of_size(cls, size: int | list[int], bands: int | None = None) -> "Pixels":
@@ -41,7 +43,7 @@ class Pixels(Record):
         return np.dtype(np.float32 if self.bands else np.uint8)
 
     def decode(self, path: Path, content: IO[bytes] | None = None) -> np.ndarray:
-        return self.fitted(load(path, content, (self.width, self.height)))
+        return self.fitted(load(path, content, None if self.framing else (self.width, self.height)))
 
     def fitted(self, picture: Image.Image | np.ndarray) -> np.ndarray:
         """Scale a picture to cover the frame, and keep its centre."""
@@ -49,11 +51,24 @@ class Pixels(Record):
         if bands != self.bands:
             raise UnreadableError(f"is {_kind(bands)}, unlike the first one: {_kind(self.bands)}")
         if isinstance(picture, Image.Image):
-            return self._cover(picture)
+            return self._framed(picture, self.framing) if self.framing else self._cover(picture)
         if picture.shape == self.shape:
             return picture
         planes = np.moveaxis(picture, -1, 0)
         return np.stack([self._cover(Image.fromarray(plane)) for plane in planes], axis=-1)
+
+    def _framed(self, image: Image.Image, framing: Framing) -> np.ndarray:
+        """Rounded as `transformers` rounds."""
+        frame = self.width, self.height
+        width, height = (round(framing.zoom * side) for side in frame)
+        if not framing.stretches:
+            short = round(framing.zoom * max(frame))
+            width, height = (short * side // min(image.size) for side in image.size)
+        if width * height > limits.IMAGE_PIXELS:
+            raise UnreadableError("is too long and thin to be scaled")
+        left, top = (width - self.width) // 2, (height - self.height) // 2
+        image = image.resize((width, height), Image.Resampling(framing.resample))
+        return np.asarray(image.crop((left, top, left + self.width, top + self.height)))
 
     def _cover(self, image: Image.Image) -> np.ndarray:
         if image.size != (self.width, self.height):
@@ -65,8 +80,12 @@ def _kind(bands: int | None) -> str:
     return f"an array of {bands} bands" if bands else "an RGB image"
 
 
-def pixels_like(picture: Image.Image | np.ndarray, size: int | list[int] | None) -> Pixels:
-    """Without a `size`, a picture keeps its own, unless it is larger than 224 × 224."""
+def pixels_like(
+    picture: Image.Image | np.ndarray, size: int | list[int] | None, framing: Framing | None = None
+) -> Pixels:
+    """Without a `size` or a `framing`, a picture keeps its own, unless it is over 224 × 224."""
+    if framing and isinstance(picture, Image.Image):
+        return Pixels.of_size(size or list(framing.size)).but(framing=framing)
     if isinstance(picture, Image.Image):
         (width, height), bands = picture.size, None
     else:

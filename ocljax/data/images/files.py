@@ -12,6 +12,7 @@ import pyarrow as pa
 from ocljax.core.errors import InputError
 from ocljax.core.host_rows import cores, stand_in
 from ocljax.data.images.decoding import Pixels, UnreadableError, load, pixels_like
+from ocljax.data.request import Framing
 
 _NAMES_AT_ONCE = 65_536
 _ROWS_ON_ONE_THREAD = 32
@@ -109,12 +110,14 @@ class ImageFiles:
             ) from None
 
 
-def first_pixels(files: ImageFiles, size: int | list[int] | None) -> Pixels:
+def first_pixels(
+    files: ImageFiles, size: int | list[int] | None, framing: Framing | None
+) -> Pixels:
     """The shape that the first readable file sets for all of them."""
     problems = []
     for row in range(len(files.names)):
         try:
-            return pixels_like(load(files.path(row), files.held(row)), size)
+            return pixels_like(load(files.path(row), files.held(row)), size, framing)
         except UnreadableError as reason:
             problems.append(f"{files.path(row)} {reason}")
     raise InputError(

@@ -16,12 +16,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pydantic import Field
 
+from ocljax.core.cache_folder import cache_folder
 from ocljax.core.errors import InputError
 from ocljax.core.host_rows import HostRows, cores
 from ocljax.data import limits
 from ocljax.data.images.decoding import UnreadableError
 from ocljax.data.images.files import ImageFiles
-from ocljax.storage.cache import cache_folder, fingerprint_of, open_store, store_path, stored
+from ocljax.storage.cache import fingerprint_of, open_store, store_path, stored
 
 Side: TypeAlias = Annotated[int, Field(ge=1, le=limits.IMAGE_SIDE)]
 ImageSize: TypeAlias = Side | Annotated[list[Side], Field(min_length=2, max_length=2)]

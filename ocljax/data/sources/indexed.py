@@ -135,7 +135,9 @@ def from_examples(
         x, inputs = _vectors(examples, indices, np.float32) / np.float32(255), "table"
     elif isinstance(first, Image.Image) or np.ndim(first) in (2, 3):
         x, inputs = (
-            _Pictures(examples, indices, pixels_like(_picture(first), choosing.size)),
+            _Pictures(
+                examples, indices, pixels_like(_picture(first), choosing.size, request.framing)
+            ),
             "image",
         )
     else:

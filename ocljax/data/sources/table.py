@@ -71,7 +71,7 @@ def from_frame(
 def _of_images(
     request: Request, rows: Labelled, column: str, cutting: Cutting, decoding: Decoding
 ) -> Dataset:
-    images = fit_images(rows.frame, column, decoding.size)
+    images = fit_images(rows.frame, column, decoding.size, request.framing)
     found = survey(images.encode(rows.frame), decoding)
     kept = np.flatnonzero(found.readable)
     arranged = arrange(request, rows.take(kept), cutting)

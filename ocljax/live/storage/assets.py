@@ -16,6 +16,7 @@ from ocljax.core.metrics import Metric
 from ocljax.live.storage.folder import CONFIG, StateFolder
 from ocljax.live.storage.settings import Overrides, Settings, adjusted, read_settings
 from ocljax.models import hub
+from ocljax.models.resolved import kept_name, resolved
 
 # The rest of the section is in each version's encoder, or means nothing once a model is live.
 _KEPT_OF_DATA = ("source", "target", "regression_set", "holdout", "seed", "skip_unreadable")
@@ -97,6 +98,14 @@ def _copy_model_files(folder: StateFolder, model: Choice, source: str) -> str:
     for name, file in files.items():
         with file.open("rb") as original, folder.adding(f"{place}/{name}") as copy:
             shutil.copyfileobj(original, copy)
+    # A model of the user's has only a tokenizer, whose config may be of any architecture.
+    parts = [
+        "tokenizer" if model.entry.tokenizer else "images",
+        *["config"] * (not model.user_code()),
+    ]
+    for part in parts:
+        if found := resolved(part, source, revision):
+            folder.add(f"{place}/{kept_name(part)}", json.dumps(found).encode())
     return place
 
 

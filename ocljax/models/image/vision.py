@@ -129,7 +129,7 @@ def image_factory(
         return with_head(
             backbone(compute_dtype(precision), native, remat, augment, mean, sd),
             LinearHead(outputs),
-            None if weights is None else partial(_load, weights, revision, stem),
+            None if weights is None else partial(_load, name, weights, revision, stem),
             mappable=False,  # Mapped over runs, every convolution becomes a grouped one.
         )
 
@@ -146,9 +146,15 @@ class _ResNetConfig(BaseModel):
     downsample_in_first_stage: Literal[False] = False
 
 
-def _load(source: str, revision: str, stem: str, weights: Weights) -> Weights:
+def _load(model: str, source: str, revision: str, stem: str, weights: Weights) -> Weights:
+    config = hub.optional_json(source, hub.CONFIG, revision)
+    # timm's variants, such as an anti-aliased ResNet, may have the very same tensors.
+    if (found := config.get("architecture", model)) not in (model, f"tv_{model}"):
+        raise InputError(
+            f"'{source}' has the architecture {found}, and the model is a plain {model}. Choose "
+            "weights for that."
+        )
     if any("embedder.embedder." in name for name in names_in(source, revision)):
-        config = hub.optional_json(source, hub.CONFIG, revision)
         hub.validated(_ResNetConfig, config, source, "a ResNet that ocljax supports")
     adjust = partial(fit_channels, stem)
     return load_backbone(source, weights, revision=revision, renamed=_RENAMED, adjust=adjust)

@@ -3,7 +3,7 @@
 import math
 from functools import partial
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 import flax.linen as nn
 import jax
@@ -22,10 +22,10 @@ from ocljax.models.image.vision import Augmentation, ImageBackbone, LinearHead, 
 from ocljax.models.lora import adapters_only
 from ocljax.models.precision import Precision, compute_dtype, products_in, widened
 from ocljax.models.pretrained import load_backbone
+from ocljax.models.resolved import PREPROCESSOR, resolved
 from ocljax.models.transformer import PRODUCTS, Attention, FeedForward, Sizes, normal
 
 DINOV2 = "facebook/dinov2-small"
-PREPROCESSOR = "preprocessor_config.json"
 
 _STEM = "embeddings.patch_embeddings.projection"
 _RENAMED = {
@@ -37,11 +37,7 @@ _RENAMED = {
     r"layernorm_before": "norm1",
     r"layernorm_after": "norm2",
 }
-_SHARED = {"num_hidden_layers": 12, "hidden_dropout_prob": 0, "attention_probs_dropout_prob": 0}
-_DEFAULTS: dict[str, dict[str, Any]] = {
-    "vit": _SHARED | {"image_mean": 0.5, "image_std": 0.5},
-    "dinov2": _SHARED | {"patch_size": 14, "layer_norm_eps": 1e-6},
-}
+_HALF = {"image_mean": [0.5], "image_std": [0.5]}
 
 
 class Config(Sizes):
@@ -56,14 +52,10 @@ class Config(Sizes):
 
 
 def vit_config(weights: str, revision: str = hub.MAIN) -> Config:
-    given = hub.read_config(weights, revision, "vit")
-    given = _DEFAULTS[given["model_type"]] | given
-    processor = hub.optional_json(weights, PREPROCESSOR, revision)
-    if not processor.get("do_normalize", True):
-        processor |= {"image_mean": 0, "image_std": 1}
-    for key in ("image_mean", "image_std"):
-        if (value := processor.get(key, given.get(key))) is not None:
-            given[key] = value if isinstance(value, list) else [value]
+    hub.check_family(weights, revision, "vit")
+    given = resolved("config", weights, revision)
+    given = (_HALF if given["model_type"] == "vit" else {}) | given
+    given |= resolved("images", weights, revision)
     config = hub.validated(Config, given, weights, "a vision transformer that ocljax supports")
     if config.model_type == "dinov2":
         return config.model_copy(update={"hidden_dim": int(config.dim * config.mlp_ratio)})

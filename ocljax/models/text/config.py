@@ -6,7 +6,8 @@ from typing import Any, Literal, TypeAlias
 from ocljax.core.errors import InputError
 from ocljax.core.settings import BelowOne, Count, Size
 from ocljax.models import hub
-from ocljax.models.text.tokenizer import first_position, padding_id, tokenizer_files
+from ocljax.models.resolved import resolved
+from ocljax.models.text.tokenizer import first_position, tokenizer_files
 from ocljax.models.transformer import Sizes
 
 Pooling: TypeAlias = Literal["auto", "first", "mean", "max"]
@@ -16,7 +17,7 @@ MODULES = "modules.json"
 # As sentence-transformers has spelled them.
 _POOLINGS = {"cls": "first", "cls_token": "first", "mean": "mean", "mean_tokens": "mean"}
 _POOLINGS |= {"max": "max", "max_tokens": "max"}
-_BERT = {"num_hidden_layers": 12, "type_vocab_size": 2, "seq_classif_dropout": 0.1}
+_BERT_HEAD = {"seq_classif_dropout": 0.1}
 
 
 class Config(Sizes):
@@ -46,13 +47,16 @@ def distilbert_config(weights: str | None, revision: str = hub.MAIN) -> Config:
         return Config()
     config = hub.read_json(weights, hub.CONFIG, revision)
     hub.validated(_DistilBert, config, weights, "a DistilBERT (for others, see transformer)")
-    return hub.validated(Config, _as_distilbert(config), weights, "a DistilBERT")
+    config = _as_distilbert(resolved("config", weights, revision))
+    return hub.validated(Config, config, weights, "a DistilBERT")
 
 
 def encoder_config(weights: str, revision: str = hub.MAIN, pooling: Pooling = "auto") -> Config:
-    config = hub.read_config(weights, revision, "transformer")
-    config = _as_distilbert(config) if config["model_type"] == "distilbert" else _BERT | config
-    config |= {"padding": padding_id(weights, revision), "first_position": first_position(config)}
+    hub.check_family(weights, revision, "transformer")
+    config = resolved("config", weights, revision)
+    padding = resolved("tokenizer", weights, revision).get("padding", config["pad_token_id"] or 0)
+    config = _as_distilbert(config) if config["model_type"] == "distilbert" else _BERT_HEAD | config
+    config |= {"padding": padding, "first_position": first_position(config)}
     config |= _pooling(weights, revision) if pooling == "auto" else {"pooling": pooling}
     return hub.validated(Config, config, weights, "an encoder that ocljax supports")
 
