@@ -5,26 +5,42 @@ from typing import Annotated
 
 import typer
 
+from ocljax.core.errors import InputError
+
 
 def report(
-    folder: Annotated[
-        str,
+    folders: Annotated[
+        list[str],
         typer.Argument(
-            metavar="DIR", help="The --out folder of a run or a sweep, or a live model's."
+            metavar="DIR...", help="The --out folders of runs or sweeps, or one live model's."
         ),
     ],
+    out: Annotated[
+        str | None,
+        typer.Option(metavar="DIR", help="Where to write the report. By default, the first DIR."),
+    ] = None,
 ) -> None:
-    """Write DIR/report.html, with the finding, the figures and the table of results."""
-    path = Path(folder).expanduser()
-    if (path / "versions").is_dir() and not (path / "result.json").exists():
-        from ocljax.cli.live import history_of
-        from ocljax.live.live_model import LiveModel
-        from ocljax.live.serving.scores import over_time
-        from ocljax.live.storage.folder import read_folder
-        from ocljax.report.live_page import write_live_report
+    """Write report.html, with the finding, the figures and the table of results."""
+    paths = [Path(folder).expanduser() for folder in folders]
+    for path in (
+        p for p in paths if (p / "versions").is_dir() and not (p / "result.json").exists()
+    ):
+        if len(paths) > 1:
+            raise InputError(
+                f"{path} is a live model, which has a report of its own. Give it alone."
+            )
+        return print(_live_report(path, Path(out).expanduser() if out else None))
+    from ocljax.report.html import report_of_folders
 
-        document = history_of(LiveModel(path)) | over_time(read_folder(path))
-        return print(write_live_report(path.resolve(), document))
-    from ocljax.report.html import write_report
+    print(report_of_folders(folders, out))
 
-    print(write_report(folder))
+
+def _live_report(path: Path, out: Path | None) -> Path:
+    from ocljax.cli.live import history_of
+    from ocljax.live.live_model import LiveModel
+    from ocljax.live.serving.scores import over_time
+    from ocljax.live.storage.folder import read_folder
+    from ocljax.report.live_page import write_live_report
+
+    document = history_of(LiveModel(path)) | over_time(read_folder(path))
+    return write_live_report(path.resolve(), document, out)

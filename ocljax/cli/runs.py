@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Iterator
 from fractions import Fraction
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, cast
 
 import typer
 
@@ -96,18 +96,27 @@ def sweep(
             result = sweeps.sweep(config, changes, out=out, callback=callback)
     if dry_run:
         return show_json(planned) if as_json else show(dry_run_summary(planned))
+    whole = result
     if out:
         from ocljax.report.html import write_report
+        from ocljax.results.sweep import load_result
 
-        write_report(out, result)
+        whole = cast("Sweep", load_result(out))
+        write_report(out, whole)
     if as_json:
         show_json(result.to_dict())
     else:
-        _show_sweep(result, out)
+        _show_sweep(whole)
+        earlier = len(whole.runs) - len(result.runs)
+        show(
+            f"Finished {len(result.runs)} runs in {result.seconds['total']:.1f} s."
+            + f" The folder holds {earlier} more, from earlier sweeps." * (earlier > 0),
+            f"See {out}/report.html." if out else "Add --out DIR to keep the results and a report.",
+        )
     warn(note for run in result.runs if run.status == "ok" for note in run.notes)
 
 
-def _show_sweep(result: "Sweep", out: str | None) -> None:
+def _show_sweep(result: "Sweep") -> None:
     from ocljax.report.comparison import comparisons
     from ocljax.report.findings import findings
     from ocljax.report.text import leaderboard_table
@@ -118,8 +127,6 @@ def _show_sweep(result: "Sweep", out: str | None) -> None:
     is_tuned = len({run.name for run in result.runs}) < len(leaderboard(result.runs))
     if is_tuned and result.select_on is None and not result.runs[0].by_task:
         show("Tuning on the whole stream flatters the winner. select_on=0.3 tunes on its start.")
-    show(f"Finished {len(result.runs)} runs in {result.seconds['total']:.1f} s.")
-    show(f"See {out}/report.html." if out else "Add --out DIR to keep the results and a report.")
 
 
 def cost(

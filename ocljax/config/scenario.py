@@ -1,6 +1,7 @@
-"""What a class-incremental scenario changes in a config's protocol."""
+"""What a scenario of tasks changes in a config."""
 
 from collections.abc import Mapping
+from numbers import Integral
 from typing import Any
 
 from ocljax.config.choices import Choice
@@ -9,33 +10,39 @@ from ocljax.config.sections import SECTIONS
 from ocljax.core.errors import InputError
 from ocljax.core.memory import MemoryRule
 
-_NAME = "class-incremental"
+_NAMES = ("class-incremental", "domain-incremental")
 
 
 def in_scenario(raw: Mapping[str, Any]) -> Mapping[str, Any]:
     """The config, with the literature's protocol wherever it leaves that open.
 
     Nothing is skipped, and the memory is a reservoir: the newest rows are all of the newest task.
+    Unless the classes are listed, each seed draws its own order of them.
     """
-    if not isinstance(raw["data"], Mapping) or raw["data"].get("scenario") != _NAME:
+    data, seed = raw["data"], raw.get("seed")
+    if not isinstance(data, Mapping) or data.get("scenario") not in _NAMES:
         return raw
     given = SECTIONS["protocol"].expand("protocol", raw.get("protocol"))
     if given.get("name", "realtime") != "realtime" or given.get("warmup"):
         raise InputError(
-            "A class-incremental stream is seen once, a batch at a time, from its first row. Set "
+            f"A {data['scenario']} stream is seen once, a batch at a time, from its first row. Set "
             "protocol.name=realtime without protocol.warmup, or remove data.scenario."
         )
     protocol = {"name": "realtime", "complexity": 1, "eviction": "reservoir"} | given
-    return {**raw, "protocol": protocol}
+    is_drawn = data["scenario"] == "class-incremental" and not data.get("classes")
+    if is_drawn and seed and isinstance(seed, Integral) and data.get("seed") is None:
+        has_seed = "seed" in SECTIONS["data"].find(data.get("source", "table"))[1].settings
+        data = {**data, "seed": seed} if has_seed else data
+    return {**raw, "protocol": protocol, "data": data}
 
 
 def for_method(protocol: Choice, method: Choice, data: Choice) -> Choice:
     """A method that chooses what its memory keeps still does so in a scenario."""
-    if data.get("scenario") != _NAME or protocol["eviction"] != "reservoir":
+    if data.get("scenario") not in _NAMES or protocol["eviction"] != "reservoir":
         return protocol
     if not method.entry.has_update:
         raise InputError(
-            f"{method.name} trains a new model for each period, and a class-incremental stream "
+            f"{method.name} trains a new model for each period, and a {data['scenario']} stream "
             "has none. Choose another method.name, such as er."
         )
     chooses = isinstance(build_method(method).memory, MemoryRule)

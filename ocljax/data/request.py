@@ -60,3 +60,11 @@ class Request:
     tabular: Tabular | None = None
     delays: str | None = None
     framing: Framing | None = None
+
+
+class TaskRequest(Request):
+    """Asks a source for a training set and a test set, in any order."""
+
+
+class DomainRequest(TaskRequest):
+    """Asks for each row's group too."""

@@ -44,7 +44,7 @@ class Scoring:
         keeps_outputs: Predictions come as logits, with classes on one more axis.
         keeps_rows: The log holds every online prediction, whatever the protocol.
         diagnostics: The method's own, besides its loss.
-        by_task: The periods are a class-incremental scenario's tasks.
+        by_task: The periods are a scenario's tasks.
         written: The standardised targets to score against, if the stream has others to train on.
     """
 

@@ -11,7 +11,7 @@ from ocljax.report.scale import Scale
 from ocljax.results.differences import Difference, difference_of
 from ocljax.results.leaderboard import Spread, Standing, comparable, leaderboard
 from ocljax.results.result import Result
-from ocljax.results.sweep import Sweep
+from ocljax.results.sweep import Sweep, joined
 
 
 @dataclass(frozen=True)
@@ -81,11 +81,16 @@ class Comparison:
         return next((s for s in self.standings if s.oracle and "avg_online" in s.metrics), None)
 
 
-def comparisons(result: Result | Sweep) -> list[Comparison]:
-    runs, select_on = (
-        (result.runs, result.select_on) if isinstance(result, Sweep) else ([result], None)
-    )
-    return [Comparison(leaderboard(group, select_on), select_on) for group in comparable(runs)]
+def comparisons(*results: Result | Sweep) -> list[Comparison]:
+    """A group is ranked on the leading share that the first of its sweeps to have one chose."""
+    sweeps = [result for result in results if isinstance(result, Sweep) and result.select_on]
+    shares = {run.id: sweep.select_on for sweep in reversed(sweeps) for run in sweep.runs}
+    runs = [run for one in results for run in (one.runs if isinstance(one, Sweep) else [one])]
+    found = []
+    for group in comparable(joined(runs)):
+        select_on = next((shares[run.id] for run in group if run.id in shares), None)
+        found.append(Comparison(leaderboard(group, select_on), select_on))
+    return found
 
 
 def method_of(standing: Standing) -> str:

@@ -16,9 +16,11 @@ def heading(comparison: Comparison, others: Sequence[Comparison]) -> str:
     """The protocol and the data, and whatever tells it from the others of its protocol."""
     peers = [_data(other) for other in others if other.protocol == comparison.protocol]
     own = _data(comparison)
-    differing = set(varying(peers, or_absent=True)) - {"data.source"}
+    differing = set(varying(peers, or_absent=True)) - {"data.source", "data.seed"}
     telling = [f"{key}={_plain(value)}" for key, value in own.items() if key in differing]
-    kind = "Class-incremental" if comparison.by_task else _PROTOCOLS[comparison.protocol]
+    kind = (
+        own["data.scenario"].capitalize() if comparison.by_task else _PROTOCOLS[comparison.protocol]
+    )
     title = f"{kind}: {own.get('data.path') or own['data.source']}"
     return ", ".join([title, *telling])
 
@@ -74,7 +76,10 @@ def _common_settings(runs: Sequence[Result]) -> dict[str, str]:
 
 def _data(comparison: Comparison) -> dict[str, Any]:
     first = comparison.runs[0]
-    return dotted(first.config["data"], "data.") | {"metric": first.metric}
+    return dotted(first.config["data"], "data.") | {
+        "metric": first.metric,
+        "rows": first.counts["rows"],
+    }
 
 
 def _plain(value: Any) -> str:

@@ -25,6 +25,7 @@ _STYLE: dict[str, Any] = {
     "text.parse_math": False,  # A `$` in a user's name is not a formula.
     "svg.fonttype": "none",  # The browser's fonts cover more scripts than Matplotlib's.
     "svg.hashsalt": "ocljax",
+    "pdf.fonttype": 42,  # Many publishers refuse Type 3 fonts.
     "font.size": 9,
     "font.sans-serif": ["DejaVu Sans", "Arial"],
     "axes.spines.top": False,
@@ -34,6 +35,12 @@ _STYLE: dict[str, Any] = {
     "axes.formatter.useoffset": False,
     "grid.color": "#e8e8e8",
     "legend.frameon": False,
+}
+# Without a date, the same results give the same bytes.
+_SAVING: dict[str, dict[str, Any]] = {
+    "svg": {"metadata": {"Date": None}},
+    "pdf": {"metadata": {"CreationDate": None}},
+    "png": {"pil_kwargs": {"compress_level": 3}},
 }
 
 
@@ -47,13 +54,9 @@ class Chart:
     figure: Figure
 
     def render(self, kind: str) -> bytes:
-        """As `png` or `svg`. Call it within `styled`."""
+        """As `png`, `svg` or `pdf`. Call it within `styled`."""
         buffer = io.BytesIO()
-        # Without a date, the same results give the same bytes.
-        extra: dict[str, Any] = (
-            {"metadata": {"Date": None}} if kind == "svg" else {"pil_kwargs": {"compress_level": 3}}
-        )
-        self.figure.savefig(buffer, format=kind, dpi=150, **extra)
+        self.figure.savefig(buffer, format=kind, dpi=150, **_SAVING[kind])
         return buffer.getvalue()
 
 

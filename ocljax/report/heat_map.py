@@ -9,7 +9,7 @@ import numpy as np
 from matplotlib.patches import Rectangle
 
 from ocljax.core.keys import varying
-from ocljax.report.comparison import Comparison, is_frozen, method_of
+from ocljax.report.comparison import Comparison, is_frozen
 from ocljax.report.figure import WIDTH, Chart, new_axes, place, printable
 from ocljax.results.leaderboard import Standing, deciding
 
@@ -22,10 +22,10 @@ def heat_maps(comparison: Comparison) -> Iterator[Chart]:
     learners = [s for s in comparison.standings if not s.oracle and not is_frozen(s)]
     methods: dict[str, list[Standing]] = {}
     for standing in learners:
-        methods.setdefault(method_of(standing), []).append(standing)
+        methods.setdefault(standing.method, []).append(standing)
     tried = {method: sorted(varying(map(_settings, own))) for method, own in methods.items()}
     if len(shared := {key for keys in tried.values() for key in keys}) == 1:
-        grids = [("", learners, ["method.name", *shared])]
+        grids = [("", learners, ["method", *shared])]
     else:
         grids = [(f" of {m}", methods[m], keys) for m, keys in tried.items() if len(keys) == 2]
     drawn = 0
@@ -38,7 +38,8 @@ def heat_maps(comparison: Comparison) -> Iterator[Chart]:
 
 def _settings(standing: Standing) -> dict[str, str]:
     """Values are JSON, so that lists can be keys."""
-    return {k: json.dumps(v, ensure_ascii=False) for k, v in deciding(standing.runs[0]).items()}
+    settings = deciding(standing.runs[0]) | {"method": standing.method}
+    return {key: json.dumps(value, ensure_ascii=False) for key, value in settings.items()}
 
 
 def _in_order(text: str) -> tuple[int, Any]:

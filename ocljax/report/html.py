@@ -3,6 +3,7 @@
 import base64
 import hashlib
 import os
+import re
 from collections import Counter
 from collections.abc import Sequence
 from importlib import resources
@@ -18,16 +19,22 @@ from ocljax.report.findings import findings
 from ocljax.report.heat_map import heat_maps
 from ocljax.report.published import published_table
 from ocljax.report.series import series_of
-from ocljax.report.table import results_table
+from ocljax.report.table import paper_table, results_table
 from ocljax.report.tasks import task_charts
 from ocljax.report.tradeoffs import tradeoff_charts
 from ocljax.results.result import Result
 from ocljax.results.sweep import Sweep, load_result
-from ocljax.storage.files import AnyPath, as_path, write_whole
+from ocljax.storage.files import AnyPath, as_path, children, write_whole
+
+# An earlier report's figures are removed, and a user's own files beside them are not.
+_OWN_FIGURE = re.compile(
+    r"(pds|realtime)(-\d+)?-(online|recent|reg|worst-recent|worst-reg|time|complexity|tasks|matrix"
+    r"|heat-map|backward-transfer|forward-transfer)(-\d+)*\.(svg|png|pdf)"
+)
 
 
 def write_report(location: str | os.PathLike[str], result: Result | Sweep | None = None) -> AnyPath:
-    """Write `report.html` and `figures/` in an output folder, and give the page's path.
+    """Write `report.html`, `table.tex` and `figures/` in an output folder; give the page's path.
 
     >>> import ocljax, tempfile
     >>> folder = tempfile.TemporaryDirectory()
@@ -41,18 +48,39 @@ def write_report(location: str | os.PathLike[str], result: Result | Sweep | None
             demo puts them, are shown too.
         result: The folder's result, if it is at hand.
     """
-    folder = as_path(location)
-    if folder.suffix == ".json" and folder.exists() and not folder.is_dir():
-        folder = folder.parent
-    compared = comparisons(result or load_result(location))
-    if (folder / "realtime" / "result.json").exists():
-        compared += comparisons(load_result(folder / "realtime"))
+    folder = _folder(location)
+    return _write(folder, [result or load_result(location), *_demo_part(folder)])
+
+
+def report_of_folders(locations: Sequence[str], out: str | None) -> AnyPath:
+    """One report of all their runs, in `out` or else the first of them."""
+    found = [r for at in locations for r in (load_result(at), *_demo_part(_folder(at)))]
+    return _write(_folder(out or locations[0]), found)
+
+
+def _folder(location: str | os.PathLike[str]) -> AnyPath:
+    path = as_path(location)
+    return path.parent if path.suffix == ".json" and path.exists() and not path.is_dir() else path
+
+
+def _demo_part(folder: AnyPath) -> list[Result | Sweep]:
+    part = folder / "realtime"
+    return [load_result(part)] if (part / "result.json").exists() else []
+
+
+def _write(folder: AnyPath, results: Sequence[Result | Sweep]) -> AnyPath:
+    compared = comparisons(*results)
+    for file in children(folder / "figures"):
+        if _OWN_FIGURE.fullmatch(file.name):
+            file.unlink()
     sections, seen = [], Counter[str]()
     for comparison in compared:
         seen[comparison.protocol] += 1
         count = seen[comparison.protocol]
         stem = comparison.protocol + f"-{count}" * (count > 1)
         sections.append(_section(comparison, compared, stem, folder / "figures"))
+    tables = (paper_table(one, context.heading(one, compared)) for one in compared)
+    write_whole(folder / "table.tex", "\n".join(tables).encode(errors="replace"))
     write_whole(folder / "report.html", page(sections))
     return folder / "report.html"
 
@@ -85,10 +113,10 @@ def _section(
 
 def drawn(chart: Chart, figures: AnyPath, stem: str) -> dict[str, str]:
     """Write the chart's files, and give what the page needs. Call it within `styled`."""
-    svg = chart.render("svg")
-    write_whole(figures / f"{stem}-{chart.name}.svg", svg)
-    write_whole(figures / f"{stem}-{chart.name}.png", chart.render("png"))
-    return {"title": chart.title, "caption": chart.caption, "svg": _base64(svg)}
+    files = {kind: chart.render(kind) for kind in ("svg", "png", "pdf")}
+    for kind, content in files.items():
+        write_whole(figures / f"{stem}-{chart.name}.{kind}", content)
+    return {"title": chart.title, "caption": chart.caption, "svg": _base64(files["svg"])}
 
 
 def page(sections: list[dict[str, Any]]) -> bytes:

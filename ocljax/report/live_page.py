@@ -33,8 +33,8 @@ _LINES = {
 _HELD, _ALARM = "#d55e00", "#e69f00"
 
 
-def write_live_report(folder: Path, history: Mapping[str, Any]) -> Path:
-    """Write `report.html` in the folder, and give its path."""
+def write_live_report(folder: Path, history: Mapping[str, Any], out: Path | None = None) -> Path:
+    """Write `report.html` in `out` or else the model's folder, and give its path."""
     events = history["history"]
     metric = next((event["metric"] for event in events if event["metric"]), None)
     scale = Scale(metric or "score")
@@ -65,8 +65,8 @@ def write_live_report(folder: Path, history: Mapping[str, Any]) -> Path:
         moved=history["moved"],
         style=style,
     )
-    write_whole(folder / "report.html", page.encode(errors="replace"))
-    return folder / "report.html"
+    write_whole(file := (out or folder) / "report.html", page.encode(errors="replace"))
+    return file
 
 
 def _scores(event: Event) -> tuple[float | None, ...]:

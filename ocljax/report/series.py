@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from ocljax.report.comparison import Comparison, compromise, is_frozen, method_of
-from ocljax.results.leaderboard import Standing
+from ocljax.report.comparison import Comparison, compromise, is_frozen
+from ocljax.results.leaderboard import Standing, champions
 
 # Okabe and Ito's colours, which colour-blind readers can tell apart, with a darker yellow.
 _COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#8c7a00", "#6a3d9a")
@@ -24,8 +24,7 @@ def series_of(comparison: Comparison) -> list[Series]:
     """Every learner if the colours suffice, else each method's best; then FBO and the oracle."""
     learners = [standing for standing in comparison.ranked if not is_frozen(standing)]
     if len(learners) > len(_COLOURS):
-        champions = {method_of(standing): standing for standing in reversed(learners)}
-        wanted = [compromise(comparison), *champions.values()]
+        wanted = [compromise(comparison), *champions(learners)]
         first = [s for s in learners if any(s is one for one in wanted)][: len(_COLOURS)]
         others = [s for s in learners[:_FEWEST] if not any(s is one for one in first)]
         chosen = {id(s) for s in first + others[: max(_FEWEST - len(first), 0)]}

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from ocljax.report.comparison import Comparison, over_seeds
 from ocljax.report.scale import Scale, duration
-from ocljax.results.leaderboard import Spread, Standing
+from ocljax.results.leaderboard import Spread, Standing, champions
 
 SCORES = {
     "online_first": "first part",
@@ -26,6 +26,7 @@ TASK_SCORES = {
     "anytime_accuracy": "anytime",
     "worst_case_accuracy": "worst case",
 }
+_IN_A_PAPER = {*TASK_SCORES, *SCORES} - {"avg_recent", "avg_reg", "final_reg"}
 _LATEX = str.maketrans(
     {character: "\\" + character for character in "&%$#_{}"}
     # After a row's `\\`, a bare `[` or `*` would be read as its option.
@@ -48,6 +49,7 @@ class Cell(NamedTuple):
 
     text: str
     value: float | None = None
+    is_bold: bool = False
 
 
 MISSING = Cell("–")
@@ -72,11 +74,16 @@ class Table:
     def to_latex(self) -> str:
         """A `tabular` for the booktabs package."""
 
-        def escaped(text: str) -> str:
+        def escaped(text: str, is_bold: bool) -> str:
             # Two hyphens, as in ER--, would be set as one dash.
-            return "-{}-".join(part.translate(_LATEX) for part in text.split("--"))
+            text = "-{}-".join(part.translate(_LATEX) for part in text.split("--"))
+            return rf"\textbf{{{text}}}" if is_bold else text
 
-        head, *body = (" & ".join(map(escaped, row)) + r" \\" for row in self._text())
+        marks = [[False] * len(self.columns), *([c.is_bold for c in row] for row in self.rows)]
+        head, *body = (
+            " & ".join(map(escaped, row, bold)) + r" \\"
+            for row, bold in zip(self._text(), marks, strict=True)
+        )
         alignment = "l" * self.names + "r" * (len(self.columns) - self.names)
         top = [rf"\begin{{tabular}}{{{alignment}}}", r"\toprule", head, r"\midrule"]
         return "\n".join([*top, *body, r"\bottomrule", r"\end{tabular}", ""])
@@ -111,6 +118,30 @@ def results_table(comparison: Comparison) -> Table:
             " Choosing on the whole stream flatters the winner; select_on=0.3 chooses on its start."
         )
     return Table(columns, [[row[name] for name in columns] for row in rows], caption)
+
+
+def paper_table(comparison: Comparison, title: str) -> str:
+    """LaTeX for each method's best setting. The best score of a column is bold, oracles aside."""
+    scale, best = comparison.scale, champions(comparison.standings)
+    rows = [[Cell(standing.method + standing.remark)] for standing in best]
+    columns = ["method"]
+    for key, name in (TASK_SCORES if comparison.by_task else SCORES).items():
+        scores = [standing.metrics.get(key) for standing in best]
+        if any(scores) and key in _IN_A_PAPER:
+            sign = -1 if key == "forgetting" else scale.sign
+            rivals = [
+                sign * x.mean for x, s in zip(scores, best, strict=True) if x and not s.oracle
+            ]
+            columns.append(name)
+            for row, score, standing in zip(rows, scores, best, strict=True):
+                wins = (
+                    score is not None and not standing.oracle and sign * score.mean == max(rivals)
+                )
+                row.append(score_cell(scale, score)._replace(is_bold=wins))
+    comments = [title, f"Scores are {scale.title}: the mean over seeds, and one sd."]
+    comments += [f"{s.method}: {s.label}, {len(s.runs)} seeds" for s in best]
+    preface = "".join(f"% {' '.join(comment.split())}\n" for comment in comments)
+    return preface + Table(columns, rows, title).to_latex()
 
 
 def _row(scale: Scale, standing: Standing) -> dict[str, Cell]:

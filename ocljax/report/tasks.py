@@ -1,4 +1,4 @@
-"""A class-incremental scenario's figures: the accuracy so far, and each setting's matrix."""
+"""A scenario's figures: the accuracy so far, and each setting's matrix."""
 
 from collections.abc import Iterator, Sequence
 

@@ -2,7 +2,7 @@
 
 import math
 import statistics
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -14,12 +14,17 @@ _BLOCKS = 6
 
 @dataclass(frozen=True)
 class Difference:
-    """A mean difference over `pairs` seeds, or periods. With one pair, the interval has no ends."""
+    """A mean difference over `pairs` seeds, or periods. With one pair, the interval has no ends.
+
+    Attributes:
+        metric: From `paired_difference`, the key of the score that was compared.
+    """
 
     mean: float
     low: float
     high: float
     pairs: int
+    metric: str | None = None
 
     @property
     def is_clear(self) -> bool:
@@ -30,7 +35,7 @@ class Difference:
 def paired_difference(
     one: Standing,
     other: Standing,
-    metric: str = "avg_online",
+    metric: str | None = None,
     *,
     level: float = 0.95,
     comparisons: int = 1,
@@ -49,7 +54,8 @@ def paired_difference(
     Args:
         one: A setting, from `leaderboard`.
         other: Another, scored on the same stream.
-        metric: A key of their `metrics`.
+        metric: A key of their `metrics`. By default the leaderboard's: `avg_online`, or in a
+            scenario of tasks `final_accuracy`.
         level: How often such an interval holds the true difference.
         comparisons: Widens it so that `level` holds for this many at once (Bonferroni). If `one`
             was chosen as the best of n settings, give n - 1.
@@ -58,13 +64,14 @@ def paired_difference(
         raise InputError("level should be between 0 and 1, and comparisons at least 1.")
     if len(comparable([*one.runs, *other.runs])) > 1:
         raise InputError(f"{one.label} and {other.label} differ in their data, protocol or metric.")
+    metric = metric or ("final_accuracy" if one.runs[0].by_task else "avg_online")
     for standing in (one, other):
         if metric not in standing.metrics:
             raise unknown(f"score of {standing.label}", metric, standing.metrics)
     found = difference_of(one.metrics[metric], other.metrics[metric], comparisons, level)
     if not found.pairs:
         raise InputError(f"{one.label} and {other.label} have no seed in common.")
-    return found
+    return replace(found, metric=metric)
 
 
 def difference_of(one: Spread, other: Spread, comparisons: int, level: float = 0.95) -> Difference:

@@ -2,9 +2,9 @@
 
 import json
 import math
+import re
 import statistics
-from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,6 +14,12 @@ from ocljax.results.result import Result
 NETWORK_KEYS = ("model", "initial", "optimizer", "batch_size", "loss")
 """The parts of a config that do not reach an estimator which is retrained."""
 
+_MARKS: dict[str, Callable[[Result], str]] = {
+    "code": lambda run: run.environment.get("code", ""),
+    "data": lambda run: run.data["fingerprint"],
+}
+_SETTINGS_IN_NAME = re.compile(r"(-\d[\d.]*(e[-+]\d+)?)+$")
+
 
 @dataclass(frozen=True)
 class Spread:
@@ -21,14 +27,14 @@ class Spread:
 
     mean: float
     sd: float | None
-    by_seed: dict[int, float] = field(default_factory=dict, compare=False, repr=False)
+    by_seed: dict[tuple[int, int], float] = field(default_factory=dict, compare=False, repr=False)
 
     @classmethod
     def of(cls, runs: Sequence[Result], values: Sequence[Any]) -> "Spread | None":
         """None unless every run has its value."""
         if None in values:
             return None
-        by_seed = {run.config["seed"]: value for run, value in zip(runs, values, strict=True)}
+        by_seed = {seeds_of(run): value for run, value in zip(runs, values, strict=True)}
         sd = statistics.stdev(values) if len(values) > 1 else None
         return cls(statistics.fmean(values), sd, by_seed)
 
@@ -38,7 +44,7 @@ class Spread:
 
 @dataclass(frozen=True)
 class Standing:
-    """The runs that differ only in their seed.
+    """The runs that differ only in `seed` or `data.seed`.
 
     Attributes:
         settings: The config keys that tell it from the others, less those that its name gives.
@@ -76,6 +82,26 @@ class Standing:
     def oracle(self) -> bool:
         return self.runs[0].oracle
 
+    @property
+    def method(self) -> str:
+        """Its name without the settings in it, and with any method that it wraps."""
+        name = _SETTINGS_IN_NAME.sub("", self.name)
+        base = self.runs[0].config["method"].get("base")
+        return f"{name} of {base['name']}" if isinstance(base, dict) else name
+
+
+def seeds_of(run: Result) -> tuple[int, int]:
+    return run.config["seed"], run.config["data"].get("seed") or 0
+
+
+def champions(standings: Sequence[Standing]) -> list[Standing]:
+    """From a leaderboard, each method's best setting that has scores."""
+    best: dict[str, Standing] = {}
+    for standing in standings:
+        if standing.metrics:
+            best.setdefault(standing.method, standing)
+    return list(best.values())
+
 
 def comparable(runs: Sequence[Result]) -> list[list[Result]]:
     """Groups of runs that were scored on the same stream, by one protocol and one metric."""
@@ -88,7 +114,14 @@ def comparable(runs: Sequence[Result]) -> list[list[Result]]:
 def _scoring(run: Result) -> str:
     # Two functions may have one name.
     metric = [run.metric, run.environment.get("metric")]
-    return json.dumps([run.config["protocol"]["name"], metric, run.config["data"]], sort_keys=True)
+    # A file may have grown between two sweeps.
+    stream = [_data(run), run.counts["rows"]]
+    return json.dumps([run.config["protocol"]["name"], metric, stream], sort_keys=True)
+
+
+def _data(run: Result) -> dict[str, Any]:
+    """Without the seed, and without unset keys, which results of earlier versions may lack."""
+    return {k: v for k, v in run.config["data"].items() if k != "seed" and v is not None}
 
 
 def leaderboard(runs: Sequence[Result], select_on: float | None = None) -> list[Standing]:
@@ -96,7 +129,7 @@ def leaderboard(runs: Sequence[Result], select_on: float | None = None) -> list[
 
     Scores of different data, protocols or metrics cannot be compared, so each such group is
     ranked on its own, and the groups follow in the order of their first runs. The score is the
-    online one, or in a class-incremental scenario the final accuracy.
+    online one, or in a scenario of tasks the final accuracy.
 
     >>> import ocljax
     >>> grid = {"method.name": ["er", "fbo"], "seed": [0, 1, 2]}
@@ -104,21 +137,15 @@ def leaderboard(runs: Sequence[Result], select_on: float | None = None) -> list[
     ['ER', 'FBO']
 
     Args:
-        runs: Results. Those that differ only in their seed are one setting.
+        runs: Results. Those that differ only in `seed` or `data.seed` are one setting, and one
+            that is given twice counts once.
         select_on: Rank by this leading share of the stream.
     """
-    # Closures of one function have the same config, so only their code tells them apart.
-    named = [(json.dumps([run.metric, deciding(run)], sort_keys=True), run) for run in runs]
-    repeats = Counter((key, run.config["seed"]) for key, run in named)
-    shared = {key for (key, _), count in repeats.items() if count > 1}
-    groups: dict[tuple[str, str | None], list[Result]] = {}
-    for key, run in named:
-        groups.setdefault((key, run.environment.get("code") if key in shared else None), []).append(
-            run
-        )
-    firsts = [group[0] for group in groups.values()]
+    groups = list(_settings(runs))
+    firsts = [group[0] for _, group in groups]
     order = {_scoring(group[0]): number for number, group in enumerate(comparable(firsts))}
     anywhere = varying(map(deciding, firsts))
+    anywhere += [k for k in varying(map(deciding, firsts), or_absent=True) if k.startswith("data.")]
     # An estimator's parameters have no default in the config, so one may be absent.
     estimators = (deciding(r) for r in firsts if r.config["method"]["name"] == "retrain")
     params = {k for k in varying(estimators, or_absent=True) if k.startswith("method.params.")}
@@ -127,14 +154,13 @@ def leaderboard(runs: Sequence[Result], select_on: float | None = None) -> list[
         for name in {r.name for r in firsts}
     }
 
-    def standing(key: tuple[str, str | None], group: list[Result]) -> Standing:
+    def standing(marks: dict[str, str], group: list[Result]) -> Standing:
         name, settings = group[0].name, deciding(group[0])
         shown = by_name[name] | {k for k in anywhere if not k.startswith("method.")}
         telling = {
             k: value for k, value in settings.items() if k in shown - {"method.params"} | params
         }
-        telling |= {"code": key[1][:6]} if key[1] else {}
-        return Standing(name, telling, tuple(group), _spreads(group, select_on))
+        return Standing(name, telling | marks, tuple(group), _spreads(group, select_on))
 
     def rank(standing: Standing) -> tuple[Any, ...]:
         score = standing.metrics.get("online_first" if select_on else "avg_online")
@@ -151,15 +177,41 @@ def leaderboard(runs: Sequence[Result], select_on: float | None = None) -> list[
         known = [sign * score for score in judged if score is not None]
         return group, True, -lasted, statistics.fmean(known or [math.inf])
 
-    return sorted(map(standing, groups, groups.values()), key=rank)
+    return sorted((standing(*group) for group in groups), key=rank)
+
+
+def _settings(runs: Sequence[Result]) -> Iterator[tuple[dict[str, str], list[Result]]]:
+    """Each setting's runs, with what tells it from others of the same config.
+
+    Closures of one function have the same config, and so do runs on a file that was edited.
+    """
+    by_config: dict[str, list[Result]] = {}
+    for run in runs:
+        key = json.dumps([_scoring(run), deciding(run)], sort_keys=True)
+        by_config.setdefault(key, []).append(run)
+    for alike in by_config.values():
+        differing = {
+            name
+            for name, read in _MARKS.items()
+            if len({(seeds_of(run), read(run)) for run in alike}) > len(set(map(seeds_of, alike)))
+        }
+        groups: dict[tuple[tuple[str, str], ...], dict[tuple[int, int], Result]] = {}
+        for run in alike:
+            marks = tuple((name, _MARKS[name](run)[:6]) for name in sorted(differing))
+            group = groups.setdefault(marks, {})
+            # One sweep's search may have stopped a run that another sweep finished.
+            if group.setdefault(seeds_of(run), run).status == "stopped":
+                group[seeds_of(run)] = run
+        yield from ((dict(marks), list(group.values())) for marks, group in groups.items())
 
 
 def deciding(run: Result) -> dict[str, Any]:
-    """By dotted key, all that decides its result but the seed."""
+    """By dotted key, all that decides its result but the seeds."""
     idle = {"seed", "compute", "save", "slices"}
     if run.config["method"]["name"] == "retrain":
         idle |= {*NETWORK_KEYS} - ({"model"} if run.config["model"].get("freeze") else set())
-    return dotted({key: value for key, value in run.config.items() if key not in idle})
+    config = run.config | {"data": _data(run)}
+    return dotted({key: value for key, value in config.items() if key not in idle})
 
 
 def _spreads(group: list[Result], select_on: float | None) -> dict[str, Spread]:

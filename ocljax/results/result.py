@@ -90,7 +90,7 @@ class Result:
 
     @property
     def by_task(self) -> bool:
-        """Whether it is of a class-incremental scenario, which is judged by its final accuracy."""
+        """Whether it is of a scenario, which is judged by its final accuracy."""
         return "final_accuracy" in self.metrics
 
     @property

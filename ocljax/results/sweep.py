@@ -2,11 +2,12 @@
 
 import json
 import os
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 from ocljax.core.errors import InputError
-from ocljax.results.display import html_table
+from ocljax.results.display import html_table, text_table
 from ocljax.results.leaderboard import comparable, leaderboard
 from ocljax.results.result import FORMAT, TASK_METRICS, Result
 from ocljax.storage.files import as_path, read_versioned
@@ -16,11 +17,12 @@ if TYPE_CHECKING:
 
 
 _MOST_SHOWN = 20
+_SHOWN = ("online_first", "online_rest", "avg_online", "worst_recent", "worst_reg")
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
 class Sweep:
-    """Every run of a grid, in the grid's order.
+    """Every run of a grid, in the grid's order, or every run of a folder. `print` ranks them.
 
     Attributes:
         programs: How many groups of runs there were that each share their compiled programs.
@@ -39,18 +41,25 @@ class Sweep:
     def __repr__(self) -> str:
         return f"<Sweep of {len(self.runs):,} runs>"
 
+    def __str__(self) -> str:
+        return "\n\n".join(self._leaderboards(text_table))
+
     def _repr_html_(self) -> str:
-        tables = []
+        return "".join(self._leaderboards(html_table))
+
+    def _leaderboards(self, table: Callable[..., str]) -> Iterator[str]:
         for runs in comparable(self.runs):
-            board, keys = (
-                leaderboard(runs, self.select_on),
-                TASK_METRICS if runs[0].by_task else ("avg_online", "worst_recent", "worst_reg"),
-            )
+            board, by_task = leaderboard(runs, self.select_on), runs[0].by_task
+            keys = [
+                key
+                for key in (TASK_METRICS if by_task else _SHOWN)
+                if any(key in standing.metrics for standing in board)
+            ]
             rows = [(s.label + s.remark, *map(s.metrics.get, keys)) for s in board[:_MOST_SHOWN]]
             more = [f"And {len(board) - len(rows):,} more settings."] * (len(board) > len(rows))
-            title = f"{runs[0].metric}: the mean over seeds, with its standard deviation"
-            tables.append(html_table(title, ("", *keys), rows, more))
-        return "".join(tables)
+            metric = "accuracy" if by_task else runs[0].metric
+            title = f"{metric}: the mean over seeds, with its standard deviation"
+            yield table(title, ("", *keys), rows, more)
 
     def to_json(self) -> str:
         return json.dumps(self.to_dict(), allow_nan=False)
@@ -60,6 +69,20 @@ class Sweep:
         import pandas as pd
 
         return pd.DataFrame([run.to_row() for run in self.runs])
+
+
+def joined(runs: Sequence[Result]) -> list[Result]:
+    """Runs of several sweeps, with one path for a file that has moved, so that they compare."""
+    paths: dict[str, str] = {}
+
+    def at_one_path(run: Result) -> Result:
+        data = run.config["data"]
+        if not data.get("path"):
+            return run
+        path = paths.setdefault(run.data["fingerprint"], data["path"])
+        return replace(run, config=run.config | {"data": data | {"path": path}})
+
+    return list(map(at_one_path, runs))
 
 
 def load_result(location: str | os.PathLike[str]) -> Result | Sweep:

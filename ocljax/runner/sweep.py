@@ -24,11 +24,11 @@ from ocljax.core.settings import Setting
 from ocljax.core.stream import Stream
 from ocljax.data.read.once import reading_once
 from ocljax.results import result as results
-from ocljax.results.leaderboard import comparable, leaderboard
 from ocljax.results.result import Result
 from ocljax.results.saved import FILES
-from ocljax.results.sweep import Sweep
+from ocljax.results.sweep import Sweep, joined
 from ocljax.results.tables import to_csv
+from ocljax.results.winners import winning_configs
 from ocljax.runner import hosts
 from ocljax.runner.earlier_ids import earlier_ids, is_same_run
 from ocljax.runner.loop import TrainedRun
@@ -82,7 +82,8 @@ def sweep(
 ) -> Sweep:
     """Run every member of a config's grid. The arguments are those of `run`.
 
-    With `out`, finished runs are skipped, so a sweep can be resumed or extended.
+    With `out`, finished runs are skipped, so a sweep can be resumed or extended. The folder
+    keeps the runs of earlier sweeps too, and `load_result` gives them all.
 
     >>> sweep("bike-realtime", {"grid": {"seed": [0, 1], "optimizer.lr": [0.01, 0.03]}})
     <Sweep of 4 runs>
@@ -105,7 +106,8 @@ def sweep(
         programs = len(program_groups(specs))
         result = Sweep(runs=runs, seconds=seconds, programs=programs, select_on=select_on)
         if job.folder:
-            _write(job.folder.path, result)
+            everything = joined([*runs, *job.other_results()])
+            _write(job.folder.path, dataclasses.replace(result, runs=everything))
     return result
 
 
@@ -145,8 +147,8 @@ def sweep_specs(
         specs = list({spec.id: spec for spec in each}.values())
     if (search or select_on) and any(spec.scoring.by_task for spec in specs):
         raise InputError(
-            "search and select_on judge by the online score, which in a class-incremental scenario "
-            "rewards forgetting. Remove them, and tune on another data.seed."
+            "search and select_on judge by the online score, which in a scenario of tasks "
+            "rewards forgetting. Remove them, and tune on other seeds."
         )
     if search:
         brackets(specs, search, select_on)  # A stream that is too short is refused now.
@@ -186,6 +188,13 @@ class SweepJob:
         for same_data in grouped(self.specs, lambda spec: spec.config.data.text):
             self._align(same_data)
         return [self.done[spec.id] for spec in self.specs]
+
+    def other_results(self) -> Iterator[Result]:
+        """Those that earlier sweeps left in the folder."""
+        assert self.folder
+        for id in self.folder.runs:
+            if id not in self.done and (file := self.folder.result_file(id)).exists():
+                yield Result.from_dict(read_versioned(file, results.FORMAT))
 
     @property
     def _waiting(self) -> list[RunSpec]:
@@ -291,19 +300,15 @@ def _known_by(spec: RunSpec) -> RunIds:
     named = fingerprint_of(json.dumps(spec.by_names, sort_keys=True)) if is_traced else ""
     by_content, by_names = earlier_ids(spec)
     earlier = by_content, by_names if spec.traced_content else ""
-    return RunIds(
-        spec.id, spec.unsliced_id, spec.slices, named, tracer() if is_traced else "", earlier
-    )
+    code = named, tracer() if is_traced else "", earlier
+    return RunIds(spec.id, spec.unsliced_id, spec.slices, *code, spec.data.content)
 
 
 def _write(folder: AnyPath, result: Sweep) -> None:
     write_whole(folder / "results.csv", to_csv([run.to_row() for run in result.runs]))
-    winners = (leaderboard(runs, result.select_on)[0] for runs in comparable(result.runs))
     for stale in children(folder):
-        if re.fullmatch(r"best(-\d+)?\.yaml", stale.name):
+        if re.fullmatch(r"best(-\d+|-per-method)?\.yaml", stale.name):
             stale.unlink()
-    for number, best in enumerate(winners, 1):
-        if best.metrics:
-            text = yaml.safe_dump(best.runs[0].config, sort_keys=False, allow_unicode=True)
-            write_whole(folder / f"best{f'-{number}' * (number > 1)}.yaml", text)
+    for name, config in winning_configs(result):
+        write_whole(folder / name, yaml.safe_dump(config, sort_keys=False, allow_unicode=True))
     write_json(folder / "result.json", result.to_dict())

@@ -23,7 +23,14 @@ from ocljax.storage.locks import locked
 
 FORMAT = 1
 _log = logging.getLogger("ocljax")
-_OUTPUTS = ("result.json", "results.csv", "best.yaml", "runs", "checkpoints")
+_OUTPUTS = (
+    "result.json",
+    "results.csv",
+    "best.yaml",
+    "best-per-method.yaml",
+    "runs",
+    "checkpoints",
+)
 
 
 class RunIds(NamedTuple):
@@ -35,6 +42,7 @@ class RunIds(NamedTuple):
             changes with the libraries' versions.
         tracer: Identifies the versions and the settings that traced it.
         earlier: `unsliced` and `named` as version 0.1 gave them.
+        rows: A fingerprint of its data.
     """
 
     id: str
@@ -43,6 +51,7 @@ class RunIds(NamedTuple):
     named: str
     tracer: str
     earlier: tuple[str, str]
+    rows: str
 
     @property
     def record(self) -> dict[str, Any]:
@@ -56,6 +65,7 @@ class Folder:
     def __init__(self, path: AnyPath, kind: Literal["run", "sweep"]) -> None:
         self.path, self.kind = path, kind
         self.checkpoints = Checkpoints(path / "checkpoints")
+        self.runs: list[str] = []  # Once it is claimed: every run's id, the latest job's first.
 
     def result_file(self, run: str) -> AnyPath:
         return self.path / ("result.json" if self.kind == "run" else f"runs/{run}.json")
@@ -73,6 +83,8 @@ class Folder:
     ) -> dict[str, str]:
         """Take the folder for these runs and their initial models, unless it is another job's.
 
+        A sweep may join a folder that holds one of its runs, or other runs on the same data.
+
         Args:
             first: All that decides the first run's result, to explain a later refusal by.
             is_same: Checks a run against the one that is stored under an earlier id of its own.
@@ -81,7 +93,7 @@ class Folder:
             The ids under which the folder holds some of the runs, where those are other ids.
         """
         marker, known, recorded, renamed = self.path / "ocljax.json", [], {}, {}
-        ids = [run.id for run in runs]
+        ids, rows = [run.id for run in runs], {run.rows for run in runs}
         if used := [name for name in _OUTPUTS if (self.path / name).exists()]:
             if not marker.exists():
                 raise InputError(
@@ -91,20 +103,26 @@ class Folder:
             owner = _read_marker(marker) or self._recovered_marker(ours, models)
             known, recorded = owner["runs"], owner.get("code", {})
             renamed = _stored_ids(runs, known, recorded, is_same)
-            # A sweep may grow or shrink, as long as it is recognisably the same one.
-            if owner["kind"] != self.kind or {*ids, *renamed.values()}.isdisjoint(known):
+            # An older marker knows only its first run's data.
+            held = {*owner.get("rows", ()), owner.get("first", {}).get("data", {}).get("content")}
+            is_own = not {*ids, *renamed.values()}.isdisjoint(known)
+            is_own |= self.kind == "sweep" and not rows.isdisjoint(held)
+            if owner["kind"] != self.kind or not is_own:
                 why = _difference(owner.get("first", first), first)
                 raise InputError(
                     f"{self.path} holds another {owner['kind']} ({why}). Choose another --out, or "
                     "delete that folder."
                 )
-        every_run = list(dict.fromkeys([*known, *(renamed.get(id, id) for id in ids)]))
+            rows |= held - {None}
+        self.runs = list(dict.fromkeys([*(renamed.get(id, id) for id in ids), *known]))
         for run in runs:
             if (stored := renamed.get(run.id, run.id)) != run.unsliced or run.tracer:
                 slices = recorded.get(stored, {}).get("slices", {}) | run.slices
                 recorded[stored] = run._replace(slices=slices).record
-        owner = {"format": FORMAT, "kind": self.kind, "first": first, "runs": every_run}
-        write_json(marker, owner | ({"code": recorded} if recorded else {}))
+        owner = {"format": FORMAT, "kind": self.kind, "first": first, "runs": self.runs}
+        write_json(
+            marker, owner | {"rows": sorted(rows)} | ({"code": recorded} if recorded else {})
+        )
         return renamed
 
     def _recovered_marker(self, runs: set[str], models: Collection[str]) -> dict[str, Any]:

@@ -16,7 +16,7 @@ class Split:
             distribution that are not in it. Period 0's list is empty.
         heldout_position: For held-out rows whose ids do not say when they fall: each one's place
             in the stream from 0 to 1, in the order of `heldout[1:]`.
-        tasks: In a class-incremental scenario, the class numbers of each period after period 0.
+        tasks: In a scenario, the names of the classes, or of the group, of each later period.
         late: For each period, rows whose labels join its own, though they are not scored in it:
             those of period 0 that come late, and held-out ones that are trained on in the end.
     """
@@ -27,7 +27,7 @@ class Split:
     regression_test: np.ndarray
     spare: list[np.ndarray] | None = None
     heldout_position: np.ndarray | None = None
-    tasks: list[np.ndarray] | None = None
+    tasks: list[list[str]] | None = None
     late: list[np.ndarray] | None = None
 
     @property

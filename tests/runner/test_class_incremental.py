@@ -9,9 +9,9 @@ from tiny import cli, outcome, write_config
 
 import ocljax
 from ocljax.config.schema import validate
+from ocljax.data.request import TaskRequest
 from ocljax.data.sources.indexed import Choosing, Examples, from_examples
 from ocljax.data.split.arranging import Cutting
-from ocljax.data.split.tasks import TaskRequest
 from ocljax.runner import run_spec
 
 SCENARIO = {"scenario": "class-incremental", "tasks": 3}
@@ -66,10 +66,10 @@ def tasks_of(config, **changes):
     for task, train, test in zip(
         data.split.tasks, data.split.train[1:], data.split.heldout[1:], strict=True
     ):
-        assert set(data.y[train]) == set(data.y[test]) == set(task)
+        assert set(data.y[train]) == set(data.y[test]) == set(map(data.classes.index, task))
     used = np.concatenate([*data.split.train, *data.split.heldout])
     assert sorted(used) == list(range(len(data.y)))
-    return ["".join(data.classes[n] for n in task) for task in data.split.tasks]
+    return ["".join(task) for task in data.split.tasks]
 
 
 def test_classes_go_by_the_seed_or_as_listed(config):
@@ -78,6 +78,54 @@ def test_classes_go_by_the_seed_or_as_listed(config):
     names = ["212+", "0-31", "110-211", "32-109"]
     bike = {"data": {"source": "bike", **SCENARIO}}
     assert tasks_of(bike, classes=names, tasks=4) == names
+
+
+def test_a_seed_draws_its_class_order_and_data_seeds_are_repeats(config, tmp_path):
+    grid = {"method.name": ["nbo", "er"], "seed": [0, 1, 2]}
+    runs = ocljax.sweep(config | {"grid": grid}, out=tmp_path).runs
+    orders = [str(run.data["tasks"]) for run in runs]
+    assert orders[:3] == orders[3:]
+    assert len(set(orders)) == 3
+    best, other = ocljax.leaderboard(runs)
+    found = ocljax.paired_difference(best, other)
+    finals = np.reshape([run.metrics["final_accuracy"] for run in runs], (2, 3))
+    assert (found.metric, found.pairs) == ("final_accuracy", 3)
+    assert found.mean == pytest.approx(np.mean(finals[1] - finals[0]))
+    fresh = ocljax.sweep(tmp_path / "best-per-method.yaml", {"grid.seed": [1]}).runs
+    assert {run.id for run in fresh} == {runs[1].id, runs[4].id}
+
+    repeats = ocljax.sweep(config | {"grid": {"data.seed": [0, 1, 2]}}).runs
+    assert [len(standing.runs) for standing in ocljax.leaderboard(repeats)] == [3]
+    listed = config | {"seed": 1, "data": config["data"] | {"classes": [*"abcdef"]}}
+    assert validate(listed).data["seed"] == 0
+
+
+def test_a_domain_incremental_matrix_is_that_of_a_plain_loop():
+    rng, rows = np.random.default_rng(0), np.arange(320)
+    y, site = rows % 2, rows // 2 % 4
+    angle = site + np.pi * y
+    x = np.c_[np.cos(angle), np.sin(angle)] + 0.5 * rng.normal(size=(320, 2))
+    frame = pd.DataFrame(x, columns=[*"uv"]).assign(y=y, site=np.array([*"pqrs"])[site])
+    data = {"source": frame, "target": "y", "scenario": "domain-incremental", "group": "site"}
+    config = {
+        "data": data | {"groups": [*"spq"]},
+        "model": from_zero,
+        "method": "nbo",
+        "optimizer": {"name": "sgd", "lr": 0.5, "momentum": 0},
+        "batch_size": 8,
+    }
+    result, data = ocljax.run(config), run_spec(config).data.dataset
+    assert result.data["tasks"] == [["s"], ["p"], ["q"]]
+    x, y, w, matrix = data.x[np.arange(240)], data.y.astype(int), np.zeros((2, 2)), []
+    for name, train, test in zip("spq", data.split.train[1:], data.split.heldout[1:], strict=True):
+        assert sorted(data.input_rows[[*train, *test]]) == list(frame.index[frame.site == name])
+        assert np.bincount(y[test]).tolist() == [8, 8]
+        for ids in train.reshape(-1, 8):
+            w -= 0.5 * x[ids].T @ (softmax(x[ids] @ w, 1) - np.eye(2)[y[ids]]) / 8
+        matrix.append([np.mean((x[t] @ w).argmax(1) == y[t]) for t in data.split.heldout[1:]])
+    np.testing.assert_allclose(result.curves["matrix"], matrix)
+    assert result.metrics["final_accuracy"] == pytest.approx(np.mean(matrix[-1]))
+    assert result.metrics["forgetting"] > 0.1
 
 
 def test_pixels_share_a_scale_that_test_rows_do_not_set():
@@ -127,6 +175,7 @@ def test_a_sweep_ranks_by_final_accuracy_and_draws_the_matrix(config, tmp_path):
         ("data.holdout=0", "Raise data.holdout"),
         ("data.target=u", "needs classes"),
         ("data.scenario=null", "needs data.scenario"),
+        ("data.scenario=domain-incremental", "data.group"),
         ("search=halving", "rewards forgetting"),
         ("method=iid-offline", "such as er"),
     ],

@@ -84,8 +84,32 @@ def test_a_folder_holds_the_results_and_an_extended_grid_runs_only_what_is_new(t
         means, key=means.get
     )
     assert ocljax.run(tmp_path / "best.yaml").id in {run.id for run in second.runs}
-    with pytest.raises(ocljax.InputError, match="differs in batch_size"):
-        ocljax.sweep(config, {"batch_size": 4}, out=tmp_path)
+    with pytest.raises(ocljax.InputError, match=r"differs in data\.holdout"):
+        ocljax.sweep(config, {"data.holdout": 0.4}, out=tmp_path)
+
+
+def test_a_folder_holds_every_sweep_on_its_data(table, tmp_path):
+    path, out = write_config(tmp_path / "c.yaml", config_for(table)), tmp_path / "out"
+    (out / "figures").mkdir(parents=True)
+    for name in ("pds-heat-map-2.png", "pds-online-for-my-talk.png"):
+        (out / "figures" / name).touch()
+    first = ocljax.sweep(path, {"grid": GRID}, out=out)
+    status, text, _ = cli("sweep", path, "method=fbo", "--out", out)
+    assert status == 0
+    assert "The folder holds 6 more" in text
+    frozen, *earlier = ocljax.load_result(out).runs
+    assert (frozen.name, earlier) == ("FBO", first.runs)
+    assert len((out / "results.csv").read_text().splitlines()) == 1 + 7
+    assert "7 runs of 4 settings" in (out / "report.html").read_text()
+    assert not (out / "figures/pds-heat-map-2.png").exists()
+    assert (out / "figures/pds-online-for-my-talk.png").exists()
+
+    fresh = ocljax.sweep(out / "best-per-method.yaml")
+    tuned = ocljax.leaderboard(first.runs)[0]
+    assert {(run.name, run.config["seed"]) for run in fresh.runs} == {
+        (name, seed) for name in ("FBO", tuned.name) for seed in range(2, 7)
+    }
+    assert tuned.runs[0].config | {"seed": 2} in [run.config for run in fresh.runs]
 
 
 def test_selection_can_use_the_first_part_alone(table):
@@ -150,4 +174,5 @@ def test_runs_are_ranked_only_against_those_of_their_own_data_and_metric(table, 
         assert ranked[2 * number] == winner
         assert yaml.safe_load((tmp_path / f"{name}.yaml").read_text()) == winner.config
     ocljax.sweep(config, {"grid": {"optimizer.lr": [0]}, "runs": runs[:1]}, out=tmp_path)
-    assert [path.name for path in tmp_path.glob("best*")] == ["best.yaml"]
+    assert len(ocljax.load_result(tmp_path).runs) == 6
+    assert yaml.safe_load((tmp_path / "best-3.yaml").read_text()) == winner.config

@@ -13,8 +13,8 @@ from ocljax.core.settings import BelowOne, Seed, Size
 from ocljax.data.dataset import Dataset, Groups, Inputs
 from ocljax.data.encode.fitting import Labelled
 from ocljax.data.read.times import Times, as_dates
-from ocljax.data.request import Request
-from ocljax.data.split.cutting import Cut, cut_by_time
+from ocljax.data.request import DomainRequest, Request
+from ocljax.data.split.cutting import Cut, cut_by_class, cut_by_time
 from ocljax.data.split.grouping import check_schedule, read_groups, schedule_rows
 from ocljax.data.split.matching import matching_rows
 from ocljax.data.split.periods import Period, default_period, period_numbers, without_stub
@@ -101,6 +101,8 @@ class Arranged:
 
 
 def arrange(request: Request, rows: Labelled, cutting: Cutting) -> Arranged:
+    if cutting.group is not None and isinstance(request, DomainRequest):
+        return _by_domains(rows, cutting, cutting.group)
     if cutting.group is not None:
         return _by_groups(request, rows, cutting, cutting.group)
     count = len(rows.y)
@@ -157,6 +159,23 @@ def _cut(
             "values, or raise data.initial_periods."
         )
     return cut
+
+
+def _by_domains(rows: Labelled, cutting: Cutting, column: str) -> Arranged:
+    """Every group's rows, with the same share of each of its classes held out."""
+    if cutting.schedule or cutting.rho:
+        raise InputError(
+            "A domain-incremental scenario does not mix its groups. Remove data.schedule and "
+            "data.rho."
+        )
+    groups, listed = read_groups(rows.frame, column, cutting.groups, rows.conventions)
+    order = np.flatnonzero(groups.of_row >= 0)
+    left_out = len(rows.y) - len(order)
+    notes = [f"{left_out:,} rows are of no listed group, and so in no task."] * bool(left_out)
+    rows, groups = rows.take(order), replace(groups, of_row=groups.of_row[order])
+    strata = groups.of_row + len(groups.names) * rows.y if rows.target.classes else groups.of_row
+    cut = cut_by_class(strata, cutting.holdout, cutting.seed)
+    return Arranged(rows, order, cut, {"groups": listed, "period": None}, groups, notes)
 
 
 def _by_groups(request: Request, rows: Labelled, cutting: Cutting, column: str) -> Arranged:

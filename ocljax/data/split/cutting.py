@@ -7,8 +7,7 @@ import numpy as np
 
 from ocljax.core.errors import InputError
 from ocljax.data.dataset import SCALING_ROWS
-from ocljax.data.request import Request
-from ocljax.data.split.tasks import TaskRequest
+from ocljax.data.request import Request, TaskRequest
 from ocljax.streams.split import Split, split_rows
 
 PERIOD_HOLDOUT = 0.2  # By default. A stream of batches holds nothing out.
@@ -46,7 +45,7 @@ def cut_by_time(
         moments: Equal for rows of one time. The warm-up takes all or none of them.
     """
     if isinstance(request, TaskRequest) and not is_regression:
-        return _by_class(y, PERIOD_HOLDOUT if holdout is None else holdout, seed)
+        return cut_by_class(y, holdout, seed)
     rows, warmup = len(y), 0
     if request.by_period:
         period = periods()
@@ -78,8 +77,9 @@ def cut_by_time(
     return Cut(split, holdout, warmup)
 
 
-def _by_class(y: np.ndarray, holdout: float, seed: int) -> Cut:
+def cut_by_class(y: np.ndarray, holdout: float | None, seed: int) -> Cut:
     """One period, with the same share of every class held out."""
+    holdout = PERIOD_HOLDOUT if holdout is None else holdout
     classes, everywhere = np.unique(y, return_inverse=True)[1], np.ones(len(y), bool)
     each = split_rows(classes + 1, everywhere, ~everywhere, holdout, seed)
     none = each.regression_test

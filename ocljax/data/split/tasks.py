@@ -1,4 +1,4 @@
-"""The class-incremental scenario: any source's rows, one group of classes after another."""
+"""Scenarios: any source's rows as one task after another, by their classes or by their groups."""
 
 import functools
 import inspect
@@ -10,24 +10,22 @@ import numpy as np
 from pydantic import Field
 
 from ocljax.core.errors import InputError, unknown
+from ocljax.core.settings import Seed
 from ocljax.data.dataset import Dataset
-from ocljax.data.request import Request
+from ocljax.data.request import DomainRequest, Request, TaskRequest
 from ocljax.streams.split import Split
 
 _TASKS = 5
-
-
-class TaskRequest(Request):
-    """Asks a source for a training set and a test set, in any order."""
 
 
 @dataclass(frozen=True)
 class Scenario:
     """The settings that every source gains. See docs/class-incremental.md."""
 
-    scenario: Literal["class-incremental"] | None = None
+    scenario: Literal["class-incremental", "domain-incremental"] | None = None
     tasks: Annotated[int, Field(ge=2)] | None = None
     classes: list[str | int | float] | None = None
+    seed: Seed | None = None
 
 
 def with_scenario(source: Callable[..., Dataset]) -> Callable[..., Dataset]:
@@ -49,52 +47,68 @@ def with_scenario(source: Callable[..., Dataset]) -> Callable[..., Dataset]:
                     f"data.{name} needs data.scenario=class-incremental. Set that too."
                 )
             return source(request, **settings)
-        dataset = source(TaskRequest(**vars(request)), **settings)
+        by_group = ours["scenario"] == "domain-incremental"
+        dataset = source((DomainRequest if by_group else TaskRequest)(**vars(request)), **settings)
         if dataset.classes is None:
             raise InputError(
-                "A class-incremental scenario needs classes, and this is a regression. Set "
+                f"A {ours['scenario']} scenario needs classes, and this is a regression. Set "
                 "data.task=classification, or remove data.scenario."
             )
+        random = np.random.default_rng((settings | ours).get("seed") or 0)
+        if by_group:
+            return _by_group(dataset, ours["tasks"], random)
         # A source that takes `classes` itself has numbered them in that order.
         listed = ours.get("classes") or (settings.get("classes") and dataset.classes)
-        return _by_task(dataset, ours["tasks"] or _TASKS, listed, settings.get("seed", 0))
+        return _by_class(dataset, ours["tasks"] or _TASKS, listed, random)
 
     parameters = sorted([*signature.parameters.values(), *added.values()], key=lambda p: p.kind)
     in_scenario.__signature__ = signature.replace(parameters=parameters)  # type: ignore[attr-defined]
     return in_scenario
 
 
-def _by_task(dataset: Dataset, count: int, listed: Any, seed: int) -> Dataset:
-    names, old, y = dataset.classes or (), dataset.split, dataset.y
-    train = np.concatenate([*old.train, old.regression_train])
-    test = np.concatenate([*old.heldout, old.regression_test])
-    random = np.random.default_rng(seed)
+def _by_class(dataset: Dataset, count: int, listed: Any, random: np.random.Generator) -> Dataset:
+    names, old = dataset.classes or (), dataset.split
     order = _numbers(listed, names) if listed else random.permutation(len(names))
-    order = order[np.isin(order, y[train])]
+    order = order[np.isin(order, dataset.y[np.concatenate([*old.train, old.regression_train])])]
     if count > len(order):
         raise InputError(
             f"data.tasks is {count}, but the rows hold only {len(order)} classes. Lower it."
         )
-    tasks, none = np.array_split(order, count), train[:0]
-    trains = [random.permutation(train[np.isin(y[train], task)]) for task in tasks]
-    tests = [test[np.isin(y[test], task)] for task in tasks]
+    tasks = np.array_split(order, count)
+    rows = [np.isin(dataset.y, task) for task in tasks]
+    dataset = replace(dataset, resolved=dataset.resolved | {"tasks": count})
+    return _in_tasks(dataset, rows, [[names[n] for n in task] for task in tasks], random)
+
+
+def _by_group(dataset: Dataset, count: int | None, random: np.random.Generator) -> Dataset:
+    if (groups := dataset.groups) is None or count:
+        raise InputError(
+            "A domain-incremental scenario has a task for each group. Name their column with "
+            "data.group, and give no data.tasks."
+        )
+    rows = [(groups.of_row == n) & ~np.isnan(dataset.y) for n in range(len(groups.names))]
+    return _in_tasks(dataset, rows, [[name] for name in groups.names], random)
+
+
+def _in_tasks(
+    dataset: Dataset, rows: list[np.ndarray], tasks: list[list[str]], random: np.random.Generator
+) -> Dataset:
+    """`rows` has a mask for each task, and `tasks` the names of its classes or of its group."""
+    old = dataset.split
+    train = np.concatenate([*old.train, old.regression_train])
+    test = np.concatenate([*old.heldout, old.regression_test])
+    trains = [random.permutation(train[mask[train]]) for mask in rows]
+    tests, none = [test[mask[test]] for mask in rows], train[:0]
     for number in (number for number, ids in enumerate(tests, 1) if not len(ids)):
         raise InputError(
-            f"Task {number} has no held-out row to be tested on. Raise data.holdout, or lower "
-            "data.tasks."
+            f"Task {number} has no held-out row to be tested on. Raise data.holdout, or have "
+            "fewer tasks."
         )
-    unlabelled = np.isnan(y[np.concatenate([train, test])]).sum()
+    unlabelled = np.isnan(dataset.y[np.concatenate([train, test])]).sum()
     notes = [f"{unlabelled:,} rows have no class, and so are in no task."] * bool(unlabelled)
     split = Split([none, *trains], [none, *tests], none, none, tasks=tasks)
-    resolved = dataset.resolved | {"tasks": count}
     return replace(
-        dataset,
-        split=split,
-        warmup=0,
-        times=None,
-        moments=None,
-        resolved=resolved,
-        notes=(*dataset.notes, *notes),
+        dataset, split=split, warmup=0, times=None, moments=None, notes=(*dataset.notes, *notes)
     )
 
 

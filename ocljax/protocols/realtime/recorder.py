@@ -22,7 +22,7 @@ class RealtimeRecorder(Recorder):
 
     Attributes:
         looks: For each further score: the job before which it is taken, and its rows.
-        task_ends: In a class-incremental scenario, the job before which each task is over.
+        task_ends: In a scenario, the job before which each task is over.
     """
 
     def __init__(
