@@ -29,7 +29,7 @@ TOLERANCE = 1e-4
 IMAGE_MODELS = {
     "resnet18": (resnet18, "timm/resnet18.a1_in1k"),
     "resnet50": (resnet50, "timm/resnet50.a1_in1k"),
-    "densenet121": (densenet121, None),
+    "densenet121": (densenet121, "timm/densenet121.tv_in1k"),
 }
 
 
@@ -105,7 +105,7 @@ def test_distilbert(pack):
 
 
 @pytest.fixture(scope="module")
-def image_reference(tmp_path_factory):
+def image_reference():
     """`(name, train) -> (our weights, images, labels, PyTorch's float32 and float64 results)`."""
     import safetensors.torch
     import torch
@@ -117,21 +117,7 @@ def image_reference(tmp_path_factory):
     @functools.cache
     def started(name):
         factory, source = IMAGE_MODELS[name]
-        if source is None:
-            source = str(tmp_path_factory.mktemp(name) / "model.safetensors")
-            safetensors.torch.save_file(random_network(name).state_dict(), source)
         return source, factory(1000, source).start(KEY, x)
-
-    def random_network(name):
-        torch.manual_seed(0)
-        network = torchvision.models.get_model(name)
-        for layer in network.modules():
-            if isinstance(layer, torch.nn.BatchNorm2d):
-                for scale in (layer.weight, layer.running_var):
-                    torch.nn.init.uniform_(scale, 0.5, 1.5)
-                for shift in (layer.bias, layer.running_mean):
-                    torch.nn.init.normal_(shift, 0, 0.2)
-        return network
 
     @functools.cache
     def reference(name, train):

@@ -62,11 +62,27 @@ def test_real_time_matches_the_cpus_form(monkeypatch, method, settings):
     assert_forms_match(monkeypatch, in_real_time(method, **settings))
 
 
-@pytest.mark.accelerator
-def test_a_period_that_is_cut_short_matches_the_cpus_form(monkeypatch):
+def part_of_a_period():
     protocol = ocljax.pds(MODEL, ocljax.er_fifo(2), optax.adam(0.01), batch_size=8)
     state = protocol.init(KEY, STREAM, MODEL.init(KEY, STREAM.example()))._replace(cursor=3)
-    assert_forms_match(monkeypatch, lambda: protocol.advance(state, STREAM, 19).learning)
+    return lambda: protocol.advance(state, STREAM, 19).learning
+
+
+@pytest.mark.accelerator
+def test_a_period_that_is_cut_short_matches_the_cpus_form(monkeypatch):
+    assert_forms_match(monkeypatch, part_of_a_period())
+
+
+@pytest.mark.parametrize(("backend", "platform"), [("gpu", "cuda"), ("tpu", "tpu")])
+@pytest.mark.parametrize("loop", [part_of_a_period, lambda: in_real_time(ocljax.mir(), **LATE)])
+def test_the_loops_are_exported_without_a_call_to_the_host(monkeypatch, loop, backend, platform):
+    function = loop()
+    monkeypatch.setattr(jax, "default_backend", lambda: backend)
+    exported = jax.export.export(
+        jax.jit(lambda: jax.tree.leaves(function())), platforms=[platform]
+    )()
+    assert "stablehlo.while" in exported.mlir_module()
+    assert "callback" not in exported.mlir_module()
 
 
 @pytest.mark.parametrize("settings", [{}, LATE])
