@@ -63,11 +63,12 @@ def test_grids(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     Path("rates.yaml").write_text(blocks("grids.md", "yaml")[0])
     Path("trees.yaml").write_text(blocks("grids.md", "yaml")[-1])
-    planned, first, extended, _, trees = run_commands("grids.md")
+    planned, first, extended, _, final, trees = run_commands("grids.md")
     assert "Retrain DecisionTreeClassifier method.window=4" in trees
     assert "12 runs, 2 programs" in planned
     assert "ranks first on the first 30%" in first
     assert "18 runs" in extended
+    assert "Finished 10 runs" in final
 
 
 def test_the_class_incremental_scenario():

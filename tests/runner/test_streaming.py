@@ -3,6 +3,7 @@
 import dataclasses
 
 import jax
+import numpy as np
 import pytest
 from tiny import assert_close, config_for, outcome, write_table
 
@@ -49,9 +50,8 @@ def test_mapped_runs_are_fed_their_own_rows_without_a_callback(table, protocol, 
     overrides = {"grid": {"seed": [0, 1]}, "compute.map": "vmap"}
     resident, streamed = both(config_for(table, protocol), overrides)
     for a, b in zip(resident, streamed, strict=True):
-        assert outcome(a)["metrics"] == pytest.approx(
-            outcome(b)["metrics"], 1e-6 if jax.default_backend() == "cpu" else 0.01
-        )
+        scores = (np.array([*outcome(run)["metrics"].values()], float) for run in (a, b))
+        np.testing.assert_allclose(*scores, 1e-6 if jax.default_backend() == "cpu" else 0.01)
     assert max(ids.shape[-1] for ids in reads) <= 64
 
 
