@@ -63,6 +63,7 @@ class Peers:
 
         variants = [(name, "plain") for name in in_river.models(stream)]
         variants += [(name, "recent labels") for name in in_river.models(stream, wide_rows=True)]
+        variants += [("wide forest", "calendar")] * ("calendar" in inputs)
         best = max(variants, key=lambda pair: stream.sign * score(*pair))
         values = [score(*best, seed) for seed in range(seeds)]
         return Entry("In real time", "river", stream.name, ", ".join(best), values)
