@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import jax
 import numpy as np
 
+from ocljax.config.methods import build_method
 from ocljax.config.models import build_model
 from ocljax.config.schema import Config
 from ocljax.core.trees import by_name
@@ -14,6 +15,7 @@ from ocljax.data.encode.label_history import Beside, Facts
 from ocljax.live.storage.folder import StateFolder
 from ocljax.live.storage.network import Network, load_network
 from ocljax.live.storage.records import Version
+from ocljax.live.storage.retained import Retained
 from ocljax.protocols.interval import Band
 from ocljax.runner import (
     WEIGHTS,
@@ -62,11 +64,13 @@ def train_on(
     folder: StateFolder,
     start: Version,
     config: Config,
-    dataset: Dataset,
+    rows: Retained,
     periods: range,
     callback: Callback | None,
 ) -> Candidate:
     """Go on from a stored version, through those periods of the stream."""
+    # Only the pool of the newest rows tells a period's own rows from those that join it.
+    dataset = rows.as_they_came() if "newest" in build_method(config.method).pools else rows.dataset
     network = load_network(folder, start, config, dataset.x)
     # The weights were trained for this scale, whatever labels have been added or corrected since.
     spec = live_spec(config, dataclasses.replace(dataset, scaling=network.scaling))
@@ -101,7 +105,7 @@ def train_on(
     until = periods[-1] / (len(dataset.split.train) - 1)
     runner = Runner(callback=callback and of_these_periods)
     (trained,) = runner.train([spec], {spec.id: Snapshot(state, log)}, until, states=True)
-    taught = np.concatenate([dataset.split.train[period] for period in periods])
+    taught = np.concatenate([rows.dataset.split.train[period] for period in periods])
     return _candidate(trained, _past_after(spec, network.past, taught), network.band)
 
 

@@ -102,7 +102,7 @@ def _attempt(
     if first == 0:
         return Attempt(child, rows, train_first(config, rows.dataset, callback))
     periods = range(first, len(child.periods))
-    return Attempt(child, rows, train_on(folder, start, config, rows.dataset, periods, callback))
+    return Attempt(child, rows, train_on(folder, start, config, rows, periods, callback))
 
 
 def _trial(

@@ -50,7 +50,7 @@ def slow(*values):
         ("size", {"method": {"name": "mixture", "base": "ER-FIFO-1", "rates": [1, 9]}}),
         ("kind", {"method": "DER++-1", "protocol.memory": 50}),
         slow("size", {"method": "DER++-1"}),
-        slow("kind", {"method": "IWMS-1-2", **_DEEPER}),
+        ("kind", {"method": "IWMS-1-2", **_DEEPER}),
         slow("kind", {"method": {"name": "ema", "base": "ncm"}}),
         slow("kind", {"method": {"name": "shrink-perturb", "base": "A-GEM-1"}}),
         slow("kind", {"method": "gss", "protocol.memory": 64}),

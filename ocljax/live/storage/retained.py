@@ -1,7 +1,7 @@
 """The stored rows that one update can draw on, as a stream whose last period is the newest."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pandas as pd
@@ -37,10 +37,19 @@ class Retained:
             row's own. `split.heldout` has the held-out rows by that period too.
         rows: For each of its rows, the `batch`, `row` and `part`, and the batch that is the
             `source` of its label.
+        own: For each of its rows, the period in which the row itself came.
     """
 
     dataset: Dataset
     rows: pd.DataFrame
+    own: np.ndarray
+
+    def as_they_came(self) -> Dataset:
+        """With a period's own rows apart from the older ones that are learned from in it."""
+        split = self.dataset.split
+        late = [ids[self.own[ids] != period] for period, ids in enumerate(split.train)]
+        own = [ids[self.own[ids] == period] for period, ids in enumerate(split.train)]
+        return replace(self.dataset, split=replace(split, train=own, late=late))
 
     def labelled_by(self, batches: Sequence[int], part: str | None = None) -> np.ndarray:
         """The rows that got their labels from those batches."""
@@ -128,4 +137,4 @@ def retained(
         fingerprint=fingerprint_of(*sorted(folder.state.files.values())),
         encoder=encoder,
     )
-    return Retained(dataset, rows)
+    return Retained(dataset, rows, own[kept])
