@@ -108,7 +108,11 @@ def try_on_the_rest(
 
     # The cheaper ways are run without the gate, and so are compared without it.
     options = {
-        name: _option(_scores(own, metric), ours if "_" in name else as_run(metric), metric)
+        name: _option(
+            _scores(own, metric),
+            ours if name.startswith(("labels_", "every_")) else as_run(metric),
+            metric,
+        )
         for name, own in rows.items()
     }
     options["chosen"] = _option(as_run(metric), as_run(metric), metric)

@@ -22,14 +22,13 @@ def report(
 ) -> None:
     """Write report.html, with the finding, the figures and the table of results."""
     paths = [Path(folder).expanduser() for folder in folders]
-    for path in (
-        p for p in paths if (p / "versions").is_dir() and not (p / "result.json").exists()
-    ):
-        if len(paths) > 1:
-            raise InputError(
-                f"{path} is a live model, which has a report of its own. Give it alone."
-            )
-        return print(_live_report(path, Path(out).expanduser() if out else None))
+    live = [p for p in paths if (p / "versions").is_dir() and not (p / "result.json").exists()]
+    if live and len(paths) > 1:
+        raise InputError(
+            f"{live[0]} is a live model, which has a report of its own. Give it alone."
+        )
+    if live:
+        return print(_live_report(live[0], Path(out).expanduser() if out else None))
     from ocljax.report.html import report_of_folders
 
     print(report_of_folders(folders, out))

@@ -6,7 +6,7 @@ from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
-Weights: TypeAlias = np.ndarray | None
+RowWeights: TypeAlias = np.ndarray | None
 
 _CALIBRATION_BINS = 15
 
@@ -36,7 +36,9 @@ class Metric:
     higher_is_better: bool = field(default=True, kw_only=True)
     task: Literal["classification", "regression"] | None = field(default=None, kw_only=True)
 
-    def __call__(self, actual: np.ndarray, predicted: np.ndarray, weights: Weights = None) -> float:
+    def __call__(
+        self, actual: np.ndarray, predicted: np.ndarray, weights: RowWeights = None
+    ) -> float:
         assert self.function
         weighted = {} if weights is None else {"sample_weight": weights}
         return float(self.function(actual, predicted, **weighted))
@@ -69,7 +71,9 @@ class Ranking(Metric):
 
     positive: int | None = None
 
-    def of_logits(self, actual: np.ndarray, logits: np.ndarray, weights: Weights = None) -> float:
+    def of_logits(
+        self, actual: np.ndarray, logits: np.ndarray, weights: RowWeights = None
+    ) -> float:
         odds = _log_odds(np.maximum(logits.astype(float), np.finfo(np.float32).min))
         if (positive := self.positive) is None and odds.shape[1] != 2:
             return self(actual, odds, weights)
@@ -103,7 +107,7 @@ def _over_classes(score: Callable[[np.ndarray, np.ndarray], float]) -> Callable[
         counts = ((weights * rows)[order].cumsum()[ends] for rows in (is_positive, ~is_positive))
         return score(*(np.append(0, count) for count in counts))
 
-    def metric(actual: np.ndarray, shares: np.ndarray, sample_weight: Weights = None) -> float:
+    def metric(actual: np.ndarray, shares: np.ndarray, sample_weight: RowWeights = None) -> float:
         if len(classes := np.unique(actual)) < 2:
             return np.nan
         weights = np.ones(len(actual)) if sample_weight is None else sample_weight
@@ -124,13 +128,13 @@ def _average_precision(hits: np.ndarray, false_alarms: np.ndarray) -> float:
     return float(np.diff(hits) @ (hits[1:] / (hits + false_alarms)[1:]) / hits[-1])
 
 
-def _log_loss(actual: np.ndarray, shares: np.ndarray, sample_weight: Weights = None) -> float:
+def _log_loss(actual: np.ndarray, shares: np.ndarray, sample_weight: RowWeights = None) -> float:
     least = np.finfo(float).eps
     right = _columns(shares)[np.arange(len(actual)), actual]
     return -np.average(np.log(np.clip(right, least, 1 - least)), weights=sample_weight)
 
 
-def _brier(actual: np.ndarray, shares: np.ndarray, sample_weight: Weights = None) -> float:
+def _brier(actual: np.ndarray, shares: np.ndarray, sample_weight: RowWeights = None) -> float:
     truth = actual if shares.ndim == 1 else actual[:, None] == range(shares.shape[1])
     return np.average(
         ((shares - truth) ** 2).reshape(len(actual), -1).sum(1), weights=sample_weight
@@ -138,7 +142,7 @@ def _brier(actual: np.ndarray, shares: np.ndarray, sample_weight: Weights = None
 
 
 def _calibration_error(
-    actual: np.ndarray, shares: np.ndarray, sample_weight: Weights = None
+    actual: np.ndarray, shares: np.ndarray, sample_weight: RowWeights = None
 ) -> float:
     """Of the likeliest class, in bins of equal width (Guo et al., 2017)."""
     columns, weights = (
@@ -151,7 +155,7 @@ def _calibration_error(
     return abs(np.bincount(bins, weights * gaps)).sum() / weights.sum()
 
 
-def _r2(actual: np.ndarray, predicted: np.ndarray, sample_weight: Weights = None) -> float:
+def _r2(actual: np.ndarray, predicted: np.ndarray, sample_weight: RowWeights = None) -> float:
     guesses = predicted, np.average(actual, weights=sample_weight)
     error, variance = (np.average((actual - each) ** 2, weights=sample_weight) for each in guesses)
     return 1 - error / variance if np.ptp(actual) else np.nan

@@ -7,7 +7,7 @@ import pandas as pd
 
 from ocljax.config.positive import metric_on
 from ocljax.config.schema import Config
-from ocljax.core.metrics import METRICS, Metric, Weights
+from ocljax.core.metrics import METRICS, Metric, RowWeights
 from ocljax.core.task import Task
 from ocljax.data.dataset import Dataset
 from ocljax.data.selection import Selection
@@ -128,7 +128,7 @@ def evidence_of(
     outputs: np.ndarray,
     ids: np.ndarray,
     y: np.ndarray,
-    weights: Weights,
+    weights: RowWeights,
     task: Task,
     metric: Metric,
 ) -> Evidence:

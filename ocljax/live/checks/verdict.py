@@ -105,18 +105,17 @@ class Trial:
     @property
     def _window(self) -> list[np.ndarray]:
         """Those that the candidate has not been trained on."""
-        return self._heldout[: len(self.version.periods)][
-            -self.settings.config.protocol["window"] :
-        ]
+        return self._window_before(len(self.version.periods))
 
     @property
     def _past(self) -> list[np.ndarray]:
         """Those that the serving model has not. It is a period behind, unless labels came alone."""
         if self.folder.state.batches[self.batches[0]].kind == "labels":
             return self._window
-        return self._heldout[: len(self.version.periods) - 1][
-            -self.settings.config.protocol["window"] :
-        ]
+        return self._window_before(len(self.version.periods) - 1)
+
+    def _window_before(self, period: int) -> list[np.ndarray]:
+        return self._heldout[:period][-self.settings.config.protocol["window"] :]
 
     def _batch_alarms(self) -> list[Alarm]:
         """Those that need no model."""
