@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import io
 import os
+import socket
 import subprocess
 import sys
 from unittest import mock
@@ -101,6 +102,12 @@ def launch(*arguments, devices=1):
     env = os.environ | {"JAX_NUM_CPU_DEVICES": str(devices)}
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     return subprocess.Popen([*COMMAND, *map(str, arguments)], env=env, **pipes)
+
+
+def free_port():
+    with socket.socket() as free:
+        free.bind(("127.0.0.1", 0))
+        return free.getsockname()[1]
 
 
 def finish(process):

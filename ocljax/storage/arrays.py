@@ -1,5 +1,7 @@
-"""Arrays in files: named ones as safetensors, and rows too many to hold as `.npy`."""
+"""Arrays in files: as safetensors or through Orbax, and rows too many to hold as `.npy`."""
 
+import contextlib
+import os
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, BinaryIO, TypeAlias
@@ -83,6 +85,32 @@ def load_tensors(path: Path) -> Arrays:
     with safetensors.safe_open(path, "numpy") as file:
         tensors, dtypes = {name: file.get_tensor(name) for name in file.keys()}, file.metadata()  # noqa: SIM118
     return tensors | {name: tensors[name].view(dtype) for name, dtype in (dtypes or {}).items()}
+
+
+def save_orbax(location: os.PathLike[str], arrays: Mapping[int, np.ndarray]) -> None:
+    """To a new folder, on disk or at a gs:// URL. Orbax takes no empty array."""
+    target = location.absolute() if isinstance(location, Path) else os.fspath(location)
+    with _orbax() as checkpointer:
+        try:
+            checkpointer.save(target, {str(number): x for number, x in arrays.items()})
+        except Exception as error:  # A full disk is a ValueError, and a bucket has its own errors.
+            raise OSError(str(error)) from error
+
+
+def load_orbax(folder: Path) -> dict[int, np.ndarray]:
+    with _orbax() as checkpointer:
+        return {int(n): np.asarray(x) for n, x in checkpointer.restore(folder.absolute()).items()}
+
+
+def _orbax() -> Any:
+    """Every host holds a run's whole state, so one saves it, and waits for no other."""
+    import orbax.checkpoint as ocp
+
+    me = jax.process_index()
+    options = ocp.options.MultiprocessingOptions(primary_host=me, active_processes={me})
+    # Weights hardly compress.
+    handler = ocp.PyTreeCheckpointHandler(use_compression=False, multiprocessing_options=options)
+    return contextlib.closing(ocp.Checkpointer(handler, multiprocessing_options=options))
 
 
 def write_rows(file: BinaryIO, rows: int, chunks: Iterable[np.ndarray]) -> None:

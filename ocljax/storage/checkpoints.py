@@ -1,6 +1,8 @@
 """Checkpoints: numbered folders of arrays, with a manifest of checksums that is written last.
 
-In format 2 a run has its own. In format 1 the runs of one program shared theirs, which Orbax wrote.
+Orbax writes a deep model's, as format 3. A small one is a safetensors file, as format 2, because a
+grid saves hundreds at once and Orbax takes far longer over each. In format 1 the runs of one
+program shared a checkpoint of Orbax's.
 """
 
 import contextlib
@@ -8,15 +10,14 @@ import functools
 import shutil
 import tempfile
 import zlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-import jax
 import numpy as np
 
 from ocljax.core.errors import InputError
-from ocljax.storage.arrays import Arrays, load_tensors, save_tensors
+from ocljax.storage.arrays import Arrays, load_orbax, load_tensors, save_orbax, save_tensors
 from ocljax.storage.buckets import BucketError
 from ocljax.storage.files import (
     AnyPath,
@@ -27,8 +28,9 @@ from ocljax.storage.files import (
     write_json,
 )
 
-FORMAT = 2
-_MANIFEST, _TENSORS = "manifest.json", "arrays.safetensors"
+FORMAT = 3
+_MANIFEST, _TENSORS, _ORBAX = "manifest.json", "arrays.safetensors", "arrays"
+_DEEP_BYTES = 2**22
 
 
 class DamagedError(InputError):
@@ -97,14 +99,10 @@ class Checkpoints:
 def write_checkpoint(folder: AnyPath, arrays: Mapping[str, np.ndarray], **facts: Any) -> None:
     """On failure, nothing of it is left."""
     remove_tree(folder)
+    is_deep = sum(array.nbytes for array in arrays.values()) > _DEEP_BYTES
     try:
-        with _on_disk(folder, ()) as local:
-            local.mkdir(parents=True, exist_ok=True)
-            save_tensors(local / _TENSORS, arrays)
-            checksums = {_TENSORS: _checksum(local / _TENSORS)}
-            if local is not folder:
-                _copy(local, folder, checksums)
-        write_json(folder / _MANIFEST, {"format": FORMAT, "files": checksums, **facts})
+        written = (_write_deep if is_deep else _write_small)(folder, arrays)
+        write_json(folder / _MANIFEST, written | facts)
     except OSError as error:
         remove_tree(folder)
         raise OSError(
@@ -115,36 +113,69 @@ def write_checkpoint(folder: AnyPath, arrays: Mapping[str, np.ndarray], **facts:
 
 def read_checkpoint(folder: AnyPath) -> Arrays:
     manifest = _read_manifest(folder)
-    with _on_disk(folder, manifest["files"]) as local:
-        if not _matches(local, manifest["files"]):
-            raise DamagedError(f"{folder} is damaged: its files do not match their checksums.")
-        if manifest["format"] == 1:
-            return _read_orbax(local.absolute() / "arrays", manifest["names"])
-        return load_tensors(local / _TENSORS)
+    # From a copy on disk, so that a bucket's failure is never taken for damage.
+    with _downloaded(folder) as local:
+        if manifest["format"] == 3:
+            arrays = _read_deep(local, manifest["arrays"])
+        elif not _matches(local, manifest["files"]):
+            arrays = None
+        elif manifest["format"] == 2:
+            arrays = load_tensors(local / _TENSORS)
+        else:
+            arrays = {manifest["names"][n]: x for n, x in load_orbax(local / _ORBAX).items()}
+    if arrays is None:
+        raise DamagedError(f"{folder} is damaged: its files do not match their checksums.")
+    return arrays
 
 
 def is_sound(folder: Path) -> bool:
     """Whether a local checkpoint holds just what was written to it."""
     try:
-        return _matches(folder, _read_manifest(folder)["files"])
+        read_checkpoint(folder)
     except InputError:
         return False
+    return True
 
 
-def _read_orbax(folder: Path, names: list[str]) -> Arrays:
-    """The arrays are numbered, and empty ones were left out."""
-    import orbax.checkpoint as ocp
+def _write_small(folder: AnyPath, arrays: Mapping[str, np.ndarray]) -> dict[str, Any]:
+    with _uploaded(folder) as local:
+        save_tensors(local / _TENSORS, arrays)
+        return {"format": 2, "files": {_TENSORS: _checksum(local / _TENSORS)}}
 
-    me = jax.process_index()
-    options = ocp.options.MultiprocessingOptions(primary_host=me, active_processes={me})
-    handler = ocp.PyTreeCheckpointHandler(multiprocessing_options=options)
-    with contextlib.closing(ocp.Checkpointer(handler, multiprocessing_options=options)) as reader:
-        return {names[int(number)]: np.array(x) for number, x in reader.restore(folder).items()}
+
+def _write_deep(folder: AnyPath, arrays: Mapping[str, np.ndarray]) -> dict[str, Any]:
+    # Of the buckets, Orbax can write only to Google's.
+    is_reached = str(folder).startswith("gs://")
+    with contextlib.nullcontext(folder) if is_reached else _uploaded(folder) as target:
+        save_orbax(target / _ORBAX, {n: x for n, x in enumerate(arrays.values()) if x.size})
+    return {"format": 3, "arrays": {name: _described(name, x) for name, x in arrays.items()}}
+
+
+def _read_deep(folder: Path, described: Mapping[str, list]) -> Arrays | None:
+    """None if they are not what was written."""
+    try:
+        found = load_orbax(folder / _ORBAX)
+        arrays = {
+            name: found[n] if n in found else np.zeros(shape, dtype)
+            for n, (name, (shape, dtype, _)) in enumerate(described.items())
+        }
+    except (MemoryError, ImportError, PermissionError):
+        raise
+    except Exception:  # Orbax's error depends on which of its files is broken.
+        return None
+    return arrays if all(_described(k, x) == described[k] for k, x in arrays.items()) else None
+
+
+def _described(name: str, array: np.ndarray) -> list:
+    checksum = zlib.crc32(array.ravel().view(np.uint8).data, zlib.crc32(name.encode()))
+    return [list(array.shape), array.dtype.name, checksum]
 
 
 def _read_manifest(folder: AnyPath) -> dict[str, Any]:
     try:
         manifest = read_versioned(folder / _MANIFEST, FORMAT)
+        if manifest["format"] == 3 and manifest["arrays"]:
+            return manifest
         paths = [Path(name) for name in manifest["files"]]
         is_whole = manifest["names"] if manifest["format"] == 1 else _TENSORS in manifest["files"]
         if is_whole and not any(".." in p.parts or p.is_absolute() for p in paths):
@@ -175,15 +206,26 @@ def _complete(folder: AnyPath) -> list[AnyPath]:
 
 
 @contextlib.contextmanager
-def _on_disk(folder: AnyPath, names: Iterable[str]) -> Iterator[Path]:
-    """A local folder as it is, or a scratch one with these files of a bucket's."""
+def _downloaded(folder: AnyPath) -> Iterator[Path]:
+    """A local folder as it is, or a scratch copy of a bucket's."""
     if isinstance(folder, Path):
         yield folder
         return
     with tempfile.TemporaryDirectory() as scratch:
-        with contextlib.suppress(FileNotFoundError):
-            _copy(folder, Path(scratch), names)
+        _copy(folder, Path(scratch))
         yield Path(scratch)
+
+
+@contextlib.contextmanager
+def _uploaded(folder: AnyPath) -> Iterator[Path]:
+    """A local folder to write in, whose files then go to `folder` if that is in a bucket."""
+    if isinstance(folder, Path):
+        folder.mkdir(parents=True, exist_ok=True)
+        yield folder
+        return
+    with tempfile.TemporaryDirectory() as scratch:
+        yield Path(scratch)
+        _copy(Path(scratch), folder)
 
 
 def _matches(folder: Path, checksums: Mapping[str, int]) -> bool:
@@ -199,8 +241,11 @@ def _checksum(file: Path) -> int:
     return crc
 
 
-def _copy(source: AnyPath, target: AnyPath, names: Iterable[str]) -> None:
-    for name in names:
-        (target / name).parent.mkdir(parents=True, exist_ok=True)
-        with (source / name).open("rb") as reader, (target / name).open("wb") as writer:
-            shutil.copyfileobj(reader, writer)
+def _copy(source: AnyPath, target: AnyPath) -> None:
+    target.mkdir(exist_ok=True)
+    for child in children(source):
+        if not child.is_dir():
+            with child.open("rb") as reader, (target / child.name).open("wb") as writer:
+                shutil.copyfileobj(reader, writer)
+        elif child.name != "..":  # An object in a bucket may have any name.
+            _copy(child, target / child.name)

@@ -3,7 +3,6 @@
 import json
 import os
 import signal
-import socket
 import subprocess
 import sys
 import time
@@ -13,7 +12,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from PIL import Image
-from tiny import assert_close, config_for, finish, launch, write_config, write_table
+from tiny import assert_close, config_for, finish, free_port, launch, write_config, write_table
 
 import ocljax
 
@@ -29,10 +28,7 @@ def config(tmp_path):
 
 
 def pair(*command):
-    with socket.socket() as free:
-        free.bind(("127.0.0.1", 0))
-        address = f"127.0.0.1:{free.getsockname()[1]}"
-    hosts = ("--coordinator", address, "--processes", 2, "--process-id")
+    hosts = ("--coordinator", f"127.0.0.1:{free_port()}", "--processes", 2, "--process-id")
     return [launch(*command, "--json", *hosts, number) for number in (0, 1)]
 
 
@@ -125,20 +121,26 @@ def test_a_data_parallel_run_in_two_processes(config, streaming):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("victim", "resumed_by"), [(0, "two processes"), (1, "four devices")])
+@pytest.mark.parametrize(
+    ("victim", "resumed_by", "hidden"),
+    [(0, "two processes", [6]), (1, "four devices", [6]), (1, "two processes", [800, 800])],
+)
 def test_killing_one_process_ends_the_other_and_the_job_resumes(
-    config, tmp_path, victim, resumed_by
+    config, tmp_path, victim, resumed_by, hidden
 ):
     longer = {
         "method.epochs": 6,
         "compute.chunk_steps": 1,
         "compute.checkpoint_seconds": 0,
         "initial.epochs": 0,
+        "model.hidden": hidden,
     }
+    if len(hidden) > 1:  # Orbax writes these checkpoints.
+        longer |= {"grid": {"seed": [0, 1]}, "method.epochs": 1, "optimizer.lr": 0.001}
     command = (
         "sweep",
         config,
-        *(f"{key}={value}" for key, value in longer.items()),
+        *(f"{key}={json.dumps(value)}" for key, value in longer.items()),
         "--out",
         tmp_path / "out",
     )

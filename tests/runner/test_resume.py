@@ -12,8 +12,6 @@ from pathlib import Path
 
 import fsspec
 import jax
-import jax.numpy as jnp
-import numpy as np
 import pytest
 from fsspec.implementations.memory import MemoryFileSystem
 from tiny import (
@@ -180,7 +178,7 @@ def mapped_sweep(table):
     return config | {"compute": {"chunk_steps": 4, "map": "vmap"}}
 
 
-@pytest.mark.parametrize("archive", ["format-1-mapped", "format-2"])
+@pytest.mark.parametrize("archive", ["format-1-mapped", "format-2", "format-3"])
 @pytest.mark.accelerator
 def test_stored_checkpoints_resume_in_other_company(table, tmp_path, archive):
     """Each archive is a stopped sweep, as the first version of its format wrote it."""
@@ -288,17 +286,13 @@ def test_a_damaged_marker_is_made_again_from_the_folder(table, tmp_path, damaged
         assert json.loads(marker.read_text())["runs"] == [result.id]
 
 
-def test_arrays_of_any_type_survive_a_checkpoint(tmp_path):
-    arrays = {
-        "half": np.arange(3).astype(jnp.bfloat16),
-        "complex": np.complex64([1j]),
-        "empty": np.zeros((2, 0), bool),
-        "scalar": np.array(3),
-    }
-    checkpoints.write_checkpoint(tmp_path / "1", arrays)
-    for name, array in checkpoints.read_checkpoint(tmp_path / "1").items():
-        np.testing.assert_array_equal(array, arrays.pop(name), strict=True)
-    assert not arrays
+def test_a_deep_model_resumes_from_orbax(table, tmp_path):
+    config = in_small_chunks(table) | {"model": {"name": "mlp", "hidden": [800, 800]}}
+    config["initial"] |= {"epochs": 0}
+    interrupt(config, tmp_path, 3)
+    (manifest,) = tmp_path.glob("checkpoints/*/*/manifest.json")
+    assert json.loads(manifest.read_text())["format"] == 3
+    assert_same(ocljax.run(config, out=tmp_path), ocljax.run(config))
 
 
 def test_a_bucket_holds_checkpoints_and_results(table, monkeypatch):

@@ -19,7 +19,7 @@ class HttpError(Exception):
 class FlatBucket(fsspec.AbstractFileSystem):
     """It has no folders, and listing a prefix that no name has is an error."""
 
-    protocol, cachable = "gs", False
+    protocol, cachable = ("gs", "s3"), False
 
     def __init__(self):
         super().__init__()
@@ -93,6 +93,16 @@ def test_a_failure_of_the_service_is_neither_a_crash_nor_damage(bucket):
         pass
     bucket.failing = None
     assert checkpoints.load("run")[0]["w"].tolist() == [1, 1, 1]
+
+
+def test_a_deep_checkpoint_is_copied_to_a_bucket_that_orbax_cannot_reach(bucket):
+    checkpoints, weights = Checkpoints(as_path("s3://bucket/checkpoints")), np.arange(1e6)
+    checkpoints.save("run", {"w": weights})
+    bucket.failing = "ocdbt"
+    with pytest.raises(OSError, match="Backend Error"):
+        checkpoints.load("run")
+    bucket.failing = None
+    np.testing.assert_array_equal(checkpoints.load("run")[0]["w"], weights)
 
 
 def test_a_missing_package_is_named(monkeypatch):
