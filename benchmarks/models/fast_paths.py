@@ -7,48 +7,24 @@ import time
 from collections.abc import Callable
 from unittest import mock
 
-import flax.linen as nn
 import jax
 import numpy as np
 import optax
 
 import ocljax
-from ocljax.models.image import batch_norm, convolution, dense_layers, densenet
+from ocljax.models.image import batch_norm, convolution
 
 STEPS = 2
 MODELS = {"resnet18": (16, 224), "densenet121": (8, 224), "slim_resnet18": (32, 32)}
-
-
-def _normalise_then_pool(x: jax.Array, *others: jax.Array) -> batch_norm.Prepared:
-    prepared = batch_norm._normalise(x, *others)
-    return prepared._replace(maps=batch_norm.max_pool(prepared.maps))
 
 
 def _plain_batch_norm(x: jax.Array, mask: jax.Array, *own: jax.Array) -> batch_norm.Prepared:
     return batch_norm._scaled(batch_norm._standardise.fun(x, mask), *own)
 
 
-def _patches_transposed(x: jax.Array, size: int, stride: int) -> jax.Array:
-    return convolution._flat(convolution._patches(x, size, stride)).T
-
-
 WITHOUT = {
     "Winograd": (convolution, "WINOGRAD_FROM", 2**62),
-    "pooling before batch norm": (batch_norm, "_normalise_winners", _normalise_then_pool),
     "batch norm's gradient": (batch_norm, "_normalise", _plain_batch_norm),
-    "max-pool's gradient": (batch_norm, "max_pool", batch_norm.max_pool.fun),
-    "the stem's planes": (convolution, "_patch_planes", _patches_transposed),
-    "the order of a product": (
-        convolution,
-        "_outer",
-        lambda a, b: convolution._einsum("...pa,...pb->...ab", a, b),
-    ),
-    "bands": (dense_layers, "BAND_PIXELS", 2**20),
-    "average pooling by slices": (
-        densenet,
-        "average_pool",
-        lambda x: nn.avg_pool(x, (2, 2), (2, 2)),
-    ),
 }
 
 

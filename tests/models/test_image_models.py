@@ -1,6 +1,5 @@
 """The image models and their layers, at tiny sizes."""
 
-import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -11,7 +10,7 @@ from tiny_models import KEY, relative_error
 
 import ocljax
 from ocljax.core.flops import count_flops
-from ocljax.models.image import convolution, dense_layers, pooling
+from ocljax.models.image import convolution
 from ocljax.models.image.batch_norm import BatchNorm
 from ocljax.models.image.densenet import densenet121
 from ocljax.models.image.resnet import resnet18, resnet50, slim_resnet18
@@ -62,23 +61,6 @@ def test_winograd_agrees_under_vmap_and_costs_the_same(monkeypatch, height):
     assert count_flops(ours, *args) == pytest.approx(count_flops(direct, *args), rel=0.01)
 
 
-@pytest.mark.parametrize("shape", [(2, 7, 8, 3), (1, 1, 2, 2)])
-def test_max_pool_has_the_usual_gradient_even_with_ties(shape):
-    x = RNG.integers(-3, 0, shape).astype(np.float32)
-    usual = with_gradients(lambda x: nn.max_pool(x, (3, 3), (2, 2), [(1, 1)] * 2))
-    assert_each_close(with_gradients(pooling.max_pool)(x), usual(x))
-
-
-def test_max_pool_finds_its_winners_when_fused_with_what_comes_before():
-    args = normal(2, 16, 16, 64), normal(64), normal(64)
-
-    def pooled(pool):
-        return with_gradients(lambda x, scale, bias: pool((x - bias) * scale * scale + bias))(*args)
-
-    usual = pooled(lambda x: nn.max_pool(x, (3, 3), (2, 2), [(1, 1)] * 2))
-    assert_each_close(pooled(pooling.max_pool), usual)
-
-
 def test_batch_norm_is_the_formula_on_the_real_rows():
     x, layer = 3 + 2 * normal(5, 4, 3, 2), BatchNorm(train=True)
     variables, args = BatchNorm(train=False).init(KEY, x, MASK), (x, normal(2), normal(2))
@@ -99,28 +81,6 @@ def test_batch_norm_is_the_formula_on_the_real_rows():
     np.testing.assert_allclose(stats["var"], 0.9 + 0.1 * real.var(0, ddof=1), rtol=1e-5)
 
 
-@pytest.mark.parametrize("train", [True, False])
-def test_pooling_inside_batch_norm_is_pooling_after_it_whatever_the_scale(train):
-    args = 3 + 2 * normal(5, 7, 6, 4), np.float32([1.5, -0.7, 0.2, -2]), normal(4)
-    stats = {"mean": normal(4), "var": 1 + normal(4) ** 2}
-
-    def run(pooled, x, scale, bias):
-        variables = {"params": {"scale": scale, "bias": bias}, "batch_stats": stats}
-        y, kept = BatchNorm(train, pooled).apply(variables, x, MASK, mutable="batch_stats")
-        return (y if pooled else nn.max_pool(y, (3, 3), (2, 2), [(1, 1)] * 2))[MASK], kept
-
-    def results(pooled):
-        differentiated = with_gradients(lambda *args: run(pooled, *args)[0])
-        return *differentiated(*args), jax.jit(run, static_argnums=0)(pooled, *args)[1]
-
-    assert_each_close(results(True), results(False))
-
-
-def test_average_pool_is_the_usual_one():
-    x, usual = normal(2, 5, 6, 3), with_gradients(lambda x: nn.avg_pool(x, (2, 2), (2, 2)))
-    assert_each_close(with_gradients(pooling.average_pool)(x), usual(x))
-
-
 @pytest.fixture(scope="module", params=["resnet", "densenet"])
 def network(request):
     factory = getattr(tiny, request.param)
@@ -137,19 +97,10 @@ def test_native_with_remat_on_the_real_rows_alone_gives_the_same(network):
 
 
 @pytest.mark.accelerator
-def test_looped_dense_layers_are_differentiated_in_eval_mode_too():
-    looped, plain = (tiny.densenet(3, convolution=kind) for kind in ("matmul", "native"))
+def test_both_convolutions_are_differentiated_alike_in_eval_mode_too():
+    matmul, plain = (tiny.densenet(3, convolution=kind) for kind in ("matmul", "native"))
     arguments = tiny.noisy_weights(plain, X), X, MASK, None
-    assert_each_close(*(tiny.differentiated(model)(*arguments) for model in (looped, plain)))
-
-
-def test_a_dense_layer_differentiated_in_bands_gives_the_same(monkeypatch):
-    monkeypatch.setattr(dense_layers, "BAND_PIXELS", 40)
-    x = RNG.integers(0, 256, (5, 24, 16, 3), np.uint8)
-    looped, plain = (tiny.densenet(3, convolution=kind) for kind in ("matmul", "native"))
-    arguments = tiny.noisy_weights(plain, x), x, MASK, KEY
-    ours, theirs = (tiny.differentiated(model)(*arguments) for model in (looped, plain))
-    assert_each_close(ours, theirs)
+    assert_each_close(*(tiny.differentiated(model)(*arguments) for model in (matmul, plain)))
 
 
 def test_padding_is_invisible(network):

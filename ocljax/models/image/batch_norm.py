@@ -7,7 +7,6 @@ import jax
 import jax.numpy as jnp
 
 from ocljax.core.errors import InputError
-from ocljax.models.image.pooling import max_pool
 from ocljax.models.precision import widened
 
 MOMENTUM = 0.9
@@ -36,12 +35,7 @@ def prepare(x: jax.Array, mask: jax.Array, train: bool) -> Prepared:
     return _standardise(x, mask) if train else Prepared(x)
 
 
-def prepare_gradient(prepared: Prepared, mask: jax.Array, dmaps: jax.Array) -> jax.Array:
-    """The gradient of what was prepared, from that of its `maps`."""
-    return norm_gradients(prepared, mask, jnp.ones(()), dmaps)[0]
-
-
-def norm_gradients(
+def _gradients(
     prepared: Prepared, mask: jax.Array, scale: jax.Array, dy: jax.Array
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
     """For `maps * scale + bias`, the gradients of what was prepared, the scale and the bias.
@@ -50,11 +44,9 @@ def norm_gradients(
     """
     z, dy = prepared.maps, widened(_only_once(dy))
     by_scale, by_bias = _image_sums(dy * z), _image_sums(dy)
-    if prepared.var is None:
-        dx = dy * scale
-    else:
-        centred = dy - _averaged(by_bias, z, mask) - z * _averaged(by_scale, z, mask)
-        dx = centred * (scale * _factor(prepared.var, mask))
+    assert prepared.var is not None
+    centred = dy - _averaged(by_bias, z, mask) - z * _averaged(by_scale, z, mask)
+    dx = centred * (scale * _factor(prepared.var, mask))
     return dx.astype(z.dtype), by_scale.sum(0), by_bias.sum(0)
 
 
@@ -73,7 +65,7 @@ def _refuse(primals: object, tangents: object) -> tuple[jax.Array, jax.Array]:
     )
 
 
-def tracked(kept: Kept, batch: Prepared, mask: jax.Array) -> Kept:
+def _tracked(kept: Kept, batch: Prepared, mask: jax.Array) -> Kept:
     """The running statistics after a batch."""
     assert batch.mean is not None
     assert batch.var is not None
@@ -87,8 +79,6 @@ def tracked(kept: Kept, batch: Prepared, mask: jax.Array) -> Kept:
 
 class BatchNorm(nn.Module):
     train: bool
-    pooled: bool = False
-    """Whether `max_pool` follows."""
 
     @nn.compact
     def __call__(self, x: jax.Array | Prepared, mask: jax.Array) -> jax.Array:
@@ -100,29 +90,11 @@ class BatchNorm(nn.Module):
         kept_var = self.variable("batch_stats", "var", jnp.ones, channels)
         if not self.train:
             scale = scale * jax.lax.rsqrt(kept_var.value + EPSILON)
-            maps = _winners(maps, scale) if self.pooled else maps
             return ((maps - kept_mean.value) * scale + bias).astype(maps.dtype)
-        if isinstance(x, Prepared):
-            y = _scaled(x, scale, bias)
-        else:
-            y = (_normalise_winners if self.pooled else _normalise)(x, mask, scale, bias)
+        y = _scaled(x, scale, bias) if isinstance(x, Prepared) else _normalise(x, mask, scale, bias)
         kept = {"mean": kept_mean.value, "var": kept_var.value}
-        kept_mean.value, kept_var.value = tracked(kept, y._replace(maps=maps), mask).values()
+        kept_mean.value, kept_var.value = _tracked(kept, y, mask).values()
         return y.maps
-
-
-def _winners(x: jax.Array, scale: jax.Array) -> jax.Array:
-    """The pixel of each window that is largest once scaled. Only these need to be normalised."""
-    sign = jnp.where(scale < 0, -1, 1).astype(x.dtype)
-    return max_pool(x * sign) * sign
-
-
-def _normalise_winners(
-    x: jax.Array, mask: jax.Array, scale: jax.Array, bias: jax.Array
-) -> Prepared:
-    mean, var = _moments(x, mask)
-    maps = (_winners(x, scale) - mean) * (_factor(var, mask) * scale) + bias
-    return Prepared(maps.astype(x.dtype), *jax.lax.stop_gradient((mean, var)))
 
 
 def _scaled(x: Prepared, scale: jax.Array, bias: jax.Array) -> Prepared:
@@ -144,8 +116,7 @@ def _averaged(sums: jax.Array, x: jax.Array, mask: jax.Array) -> jax.Array:
 
 def _moments(x: jax.Array, mask: jax.Array) -> tuple[jax.Array, jax.Array]:
     mean = _averaged(_image_sums(widened(x)), x, mask)
-    # The variance's slope in the mean is zero, and finding that would take a pass over the maps.
-    return mean, _averaged(_image_sums((x - jax.lax.stop_gradient(mean)) ** 2), x, mask)
+    return mean, _averaged(_image_sums((x - mean) ** 2), x, mask)
 
 
 def _factor(var: jax.Array, mask: jax.Array) -> jax.Array:
@@ -167,7 +138,7 @@ def _forward(x: jax.Array, mask: jax.Array) -> tuple[Prepared, tuple]:
 
 def _backward(saved: tuple, cotangent: Prepared) -> tuple[jax.Array, None]:
     prepared, mask = saved
-    return prepare_gradient(prepared, mask, cotangent.maps), None
+    return _gradients(prepared, mask, jnp.ones(()), cotangent.maps)[0], None
 
 
 _standardise.defvjp(_forward, _backward)
@@ -187,7 +158,7 @@ def _normalise_forward(
 
 def _normalise_backward(saved: tuple, cotangent: Prepared) -> tuple:
     prepared, mask, scale = saved
-    dx, dscale, dbias = norm_gradients(prepared, mask, scale, cotangent.maps)
+    dx, dscale, dbias = _gradients(prepared, mask, scale, cotangent.maps)
     return dx, None, dscale.astype(scale.dtype), dbias.astype(scale.dtype)
 
 

@@ -192,9 +192,6 @@ def _input_gradient(dy: jax.Array, kernel: jax.Array, stride: int) -> jax.Array:
 def _kernel_gradient(x: jax.Array, dy: jax.Array, size: int, stride: int) -> jax.Array:
     """Shifted copies and one matrix product."""
     channels, features = x.shape[-1], dy.shape[-1]
-    if stride > 1 and channels <= _FEW_CHANNELS:
-        products = _einsum("ap,pb->ab", _patch_planes(x, size, stride), _flat(dy))
-        return products.reshape(size, size, channels, features)
     if stride > 1:
         return _summed_outer(_patches(x, size, stride), dy).reshape(size, size, channels, features)
     # Shifting the rows of one side and the columns of the other takes 2k copies in place of k².
@@ -204,24 +201,6 @@ def _kernel_gradient(x: jax.Array, dy: jax.Array, size: int, stride: int) -> jax
 
 def _patches(x: jax.Array, size: int, stride: int) -> jax.Array:
     return _shifts(_shifts(x, 2, size, stride), 1, size, stride)
-
-
-def _patch_planes(x: jax.Array, size: int, stride: int) -> jax.Array:
-    """`_patches` transposed, which copies lines of pixels in place of a pixel's few channels."""
-    height, width = (ceil_div(side, stride) for side in x.shape[1:3])
-    half, more = size // 2, ceil_div(size, stride)
-    after = [
-        (n + more) * stride - side - half
-        for n, side in zip((height, width), x.shape[1:3], strict=True)
-    ]
-    x = jnp.pad(x, [(0, 0), (half, after[0]), (half, after[1]), (0, 0)])
-    x = x.reshape(len(x), height + more, stride, width + more, stride, -1)
-    phases = jax.lax.optimization_barrier(x.transpose(2, 4, 5, 0, 1, 3))
-    taps = [
-        phases[i % stride, j % stride, :, :, i // stride :, j // stride :][..., :height, :width]
-        for i, j in product(range(size), repeat=2)
-    ]
-    return jnp.concatenate(taps).reshape(size**2 * x.shape[-1], -1)
 
 
 def _shifts(x: jax.Array, axis: int, size: int, stride: int) -> jax.Array:
@@ -237,10 +216,6 @@ def _summed_outer(a: jax.Array, b: jax.Array) -> jax.Array:
 
 
 def _outer(a: jax.Array, b: jax.Array) -> jax.Array:
-    """`a.mT @ b`, which a CPU finds a third sooner with the wider of them on the right."""
-    # With few pixels, transposing the result would take longer than that saves.
-    if a.shape[-2] > a.shape[-1] > b.shape[-1]:
-        return jax.lax.optimization_barrier(_outer(b, a)).mT
     return _einsum("...pa,...pb->...ab", a, b)
 
 

@@ -4,11 +4,10 @@ import flax.linen as nn
 import jax
 
 from ocljax.core.errors import InputError
-from ocljax.models.image.batch_norm import EPSILON, BatchNorm, Prepared, prepare, tracked
+from ocljax.models.image.batch_norm import BatchNorm, Prepared, prepare
 from ocljax.models.image.convolution import Conv
-from ocljax.models.image.dense_layers import Unit, run_layers
-from ocljax.models.image.pooling import average_pool
-from ocljax.models.image.vision import ImageBackbone, image_factory
+from ocljax.models.image.vision import ImageBackbone, image_factory, max_pool
+from ocljax.models.precision import widened
 
 
 class DenseLayer(nn.Module):
@@ -27,57 +26,27 @@ class DenseLayer(nn.Module):
 class DenseNet(ImageBackbone):
     depths: tuple[int, ...] = (6, 12, 24, 16)
     growth: int = 32
-    # For each block. With fewer, more of a layer's inputs would be zeros.
-    loops: tuple[int, ...] = (3, 6, 6, 2)
 
     def maps(self, x: jax.Array, mask: jax.Array, train: bool) -> jax.Array:
         if min(x.shape[1:3]) < (least := 2 ** (len(self.depths) + 1) - 3):
             raise InputError(f"This DenseNet needs images of at least {least} pixels a side.")
         x = Conv(2 * self.growth, 7, 2, self.native, name="features.conv0")(x)
-        x = nn.relu(BatchNorm(train, pooled=True, name="features.norm0")(x, mask))
+        x = nn.relu(max_pool(BatchNorm(train, name="features.norm0")(x, mask)))
         layer = nn.remat(DenseLayer) if self.remat else DenseLayer
         for block, depth in enumerate(self.depths, 1):
             # Every layer of a block would find the same statistics for a map, so it is done once.
             known = prepare(x, mask, train)
-            names = [f"features.denseblock{block}.denselayer{n}" for n in range(1, depth + 1)]
-            if self.native or self.is_initializing():
-                for name in names:
-                    new = layer(self.growth, self.native, train, name=name)(known, mask)
-                    known = known.join(prepare(new, mask, train))
-            else:
-                known = self._looped(names, self.loops[block - 1], known, mask, train)
+            for number in range(1, depth + 1):
+                name = f"features.denseblock{block}.denselayer{number}"
+                new = layer(self.growth, self.native, train, name=name)(known, mask)
+                known = known.join(prepare(new, mask, train))
             if block < len(self.depths):
                 name = f"features.transition{block}"
+                x = nn.relu(BatchNorm(train, name=f"{name}.norm")(known, mask))
                 # Averaging commutes with a 1×1 convolution, which then has a quarter of the work.
-                x = average_pool(nn.relu(BatchNorm(train, name=f"{name}.norm")(known, mask)))
+                x = nn.avg_pool(widened(x), (2, 2), (2, 2)).astype(x.dtype)
                 x = Conv(x.shape[-1] // 2, 1, native=self.native, name=f"{name}.conv")(x)
         return nn.relu(BatchNorm(train, name="features.norm5")(known, mask))
-
-    def _looped(
-        self, names: list[str], loops: int, known: Prepared, mask: jax.Array, train: bool
-    ) -> Prepared:
-        """What the `DenseLayer`s of these names would add."""
-
-        def unit(name: str, half: int) -> Unit:
-            params = self.variables["params"][name]
-            scale, bias = params[f"norm{half}"]["scale"], params[f"norm{half}"]["bias"]
-            if not train:
-                kept = self.variables["batch_stats"][name][f"norm{half}"]
-                scale = scale * jax.lax.rsqrt(kept["var"] + EPSILON)
-                bias = bias - kept["mean"] * scale
-            return Unit(scale, bias, params[f"conv{half}"]["kernel"])
-
-        layers = [(unit(name, 1), unit(name, 2)) for name in names]
-        known, inner = run_layers(layers, loops, known, mask, train)
-        for number, name in enumerate(names if train else ()):
-            kept = self.variables["batch_stats"][name]
-            read = slice(len(kept["norm1"]["mean"]))
-            halves = {"norm1": (known, read), "norm2": (inner, number)}
-            for norm, (found, part) in halves.items():
-                batch = Prepared(known.maps, found.mean[part], found.var[part])
-                kept = {**kept, norm: tracked(kept[norm], batch, mask)}
-            self.put_variable("batch_stats", name, kept)
-        return known
 
 
 densenet121 = image_factory(

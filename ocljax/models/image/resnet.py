@@ -7,7 +7,7 @@ import jax
 
 from ocljax.models.image.batch_norm import BatchNorm
 from ocljax.models.image.convolution import Conv
-from ocljax.models.image.vision import ImageBackbone, image_factory
+from ocljax.models.image.vision import ImageBackbone, image_factory, max_pool
 
 
 class Block(nn.Module):
@@ -43,8 +43,8 @@ class ResNet(ImageBackbone):
     def maps(self, x: jax.Array, mask: jax.Array, train: bool) -> jax.Array:
         size, stride = (3, 1) if self.small_stem else (7, 2)
         x = Conv(self.width, size, stride, self.native, name="conv1")(x)
-        # ReLU and the maximum commute, and this order gives ReLU a quarter of the work.
-        x = nn.relu(BatchNorm(train, pooled=not self.small_stem, name="bn1")(x, mask))
+        x = BatchNorm(train, name="bn1")(x, mask)
+        x = nn.relu(x if self.small_stem else max_pool(x))
         block = nn.remat(Block) if self.remat else Block
         for stage, depth in enumerate(self.depths):
             for number in range(depth):

@@ -93,6 +93,10 @@ class ImageBackbone(nn.Module):
         return widened(self.maps(x, mask, train)).mean((1, 2))
 
 
+def max_pool(x: jax.Array) -> jax.Array:
+    return nn.max_pool(x, (3, 3), (2, 2), [(1, 1), (1, 1)])
+
+
 class LinearHead(nn.Module):
     outputs: int
     has_dropout = False
