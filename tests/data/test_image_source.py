@@ -1,7 +1,10 @@
 """Images as people have them, from a manifest or from folders."""
 
+import gc
 import shutil
+import sys
 import tarfile
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -30,6 +33,47 @@ def greys(folder, count=6):
 
 def pixels(data):
     return data.x[np.arange(len(data.y))]
+
+
+@pytest.mark.parametrize("cache", [True, False])
+def test_a_read_that_fails_once_loses_no_image(tmp_path, monkeypatch, cache):
+    path, decode, failures = greys(tmp_path), Pixels.decode, [OSError("Stale file handle")]
+
+    def flaky(self, file, content=None):
+        if file.name == "3.png" and failures:
+            raise failures.pop()
+        return decode(self, file, content)
+
+    monkeypatch.setattr(Pixels, "decode", flaky)
+    data = images(Request(), path=path, cache=cache, skip_unreadable=True)
+    assert not failures
+    assert pixels(data)[:, 0, 0, 0].tolist() == [0, 10, 20, 30, 40, 50]
+
+
+def test_arrays_are_decoded_on_several_threads_at_once(tmp_path):
+    class Cycle:
+        """Its finaliser lets another thread run in the middle of parsing a header."""
+
+        def __init__(self):
+            self.itself = self
+
+        def __del__(self):
+            sum(abs(n) for n in range(300))
+
+    def decode(depth):
+        Cycle()
+        return decode(depth - 1) if depth else Pixels.of_size(4, 2).decode(file).sum()
+
+    np.savez(file := tmp_path / "a.npz", x=np.ones((4, 4, 2), np.float32))
+    threshold, interval = gc.get_threshold(), sys.getswitchinterval()
+    gc.set_threshold(30, 10**6)
+    sys.setswitchinterval(1e-6)
+    try:
+        with ThreadPoolExecutor(4) as pool:
+            assert set(pool.map(decode, [0, 1, 2] * 700)) == {32}
+    finally:
+        gc.set_threshold(*threshold)
+        sys.setswitchinterval(interval)
 
 
 @pytest.mark.parametrize("cache", [True, False])

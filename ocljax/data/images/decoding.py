@@ -1,5 +1,8 @@
 """One image, or one array of bands, as pixels of a fixed shape."""
 
+import io
+import threading
+import zipfile
 from pathlib import Path
 from typing import IO
 
@@ -15,6 +18,8 @@ _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM", "JPEG2000", "AVI
 _ARRAYS = (".npy", ".npz")
 SUFFIXES = {".jpg", ".jpeg", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff", ".ppm", ".pgm"}
 SUFFIXES |= {".jp2", ".avif", *_ARRAYS}
+# NumPy reads a header with Python's parser, which in 3.11 can fail if two threads use it at once.
+_parsing = threading.Lock()
 
 
 class UnreadableError(Exception):
@@ -109,7 +114,7 @@ def load(
                 # A JPEG can be decoded at a fraction of its size, which is much faster.
                 image.draft("RGB", (max(at_least),) * 2)
             return as_rgb(ImageOps.exif_transpose(image))
-    except UnreadableError:
+    except (UnreadableError, SystemError):
         raise
     except FileNotFoundError:
         raise UnreadableError("is missing") from None
@@ -150,10 +155,12 @@ def from_array(array: np.ndarray) -> Image.Image | np.ndarray:
 
 
 def _load_array(source: Path | IO[bytes]) -> np.ndarray:
-    loaded = np.load(source, allow_pickle=False)
-    if isinstance(loaded, np.ndarray):
-        return loaded
-    with loaded:
-        if "x" not in loaded and len(loaded) != 1:
-            raise UnreadableError("holds several arrays, and none is named x")
-        return loaded["x" if "x" in loaded else loaded.files[0]]
+    content = source.read_bytes() if isinstance(source, Path) else source.read()
+    if content.startswith(b"PK"):
+        with zipfile.ZipFile(io.BytesIO(content)) as archive:
+            names = archive.namelist()
+            if "x.npy" not in names and len(names) != 1:
+                raise UnreadableError("holds several arrays, and none is named x")
+            content = archive.read("x.npy" if "x.npy" in names else names[0])
+    with _parsing:
+        return np.load(io.BytesIO(content), allow_pickle=False)

@@ -68,16 +68,28 @@ def survey(files: ImageFiles, decoding: Decoding) -> Survey:
     verify = decoding.verify or ("decode" if is_small else "exists")
     key = fingerprint_of(names, _stamp(files))
     digests_path, pixels_path = store_path("image-checks", key), store_path("images", key)
-    if decoding.cache or (decoding.cache is None and verify == "decode" and _fits_cache(files)):
-        if open_store(digests_path) is None:
-            pixels_path.unlink(missing_ok=True)
-        found: list[np.ndarray] = []
-        stored(pixels_path, count, lambda: _decoded(files, found))
-        stored(digests_path, count, lambda: found)
-    elif verify == "decode":
-        stored(digests_path, count, lambda: _digests(files))
-    # What an earlier, more thorough pass has found is used, whatever is asked for now.
-    digests = open_store(digests_path)
+
+    def checked() -> np.ndarray | None:
+        if decoding.cache or (decoding.cache is None and verify == "decode" and _fits_cache(files)):
+            if open_store(digests_path) is None or open_store(pixels_path) is None:
+                forget()
+            found: list[np.ndarray] = []
+            stored(pixels_path, count, lambda: _decoded(files, found))
+            stored(digests_path, count, lambda: found)
+        elif verify == "decode":
+            stored(digests_path, count, lambda: _digests(files))
+        # What an earlier, more thorough pass has found is used, whatever is asked for now.
+        return open_store(digests_path)
+
+    def forget() -> None:
+        digests_path.unlink(missing_ok=True)
+        pixels_path.unlink(missing_ok=True)
+
+    digests = checked()
+    if digests is not None and _any_readable(files, digests == _UNREADABLE):
+        # A read failed for a passing reason, such as a network's. That must not lose the image.
+        forget()
+        digests = checked()
     if digests is not None:
         readable = np.asarray(digests != _UNREADABLE)
     elif verify == "exists" and not files.embedded:
@@ -96,6 +108,14 @@ def survey(files: ImageFiles, decoding: Decoding) -> Survey:
         content="" if by_content else _bytes_digest(files, key),
         notes=_report(files, readable, decoding.skip_unreadable),
     )
+
+
+def _any_readable(files: ImageFiles, among: np.ndarray) -> bool:
+    for row in np.flatnonzero(among).tolist():
+        with contextlib.suppress(UnreadableError):
+            files.decode(row)
+            return True
+    return False
 
 
 def _bytes_digest(files: ImageFiles, key: str) -> str:
