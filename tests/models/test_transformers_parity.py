@@ -5,6 +5,7 @@ from unittest import mock
 
 import jax
 import numpy as np
+import pandas as pd
 import pytest
 from flax.traverse_util import flatten_dict, unflatten_dict
 from PIL import Image
@@ -15,6 +16,7 @@ import ocljax
 from ocljax.models import hub
 from ocljax.models.image import vision, vit
 from ocljax.models.text.encoder import MINILM
+from ocljax.runner import run_spec
 
 pytestmark = pytest.mark.slow
 
@@ -127,6 +129,33 @@ def test_token_ids(source):
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
     expected = tokenizer(TEXTS, padding="max_length", truncation=True, max_length=40).input_ids
     np.testing.assert_array_equal(ocljax.tokenize(TEXTS, source, 40), expected)
+
+
+def test_minilm_reads_and_embeds_as_sentence_transformers_does():
+    from sentence_transformers import SentenceTransformer
+
+    theirs, texts = SentenceTransformer(MINILM, device="cpu"), [*TEXTS, SENTENCE * 30]
+    ids, model = ocljax.tokenize(texts, MINILM, 300), ocljax.transformer(2, precision="float32")
+    np.testing.assert_array_equal(ids, theirs.preprocess(texts)["input_ids"])
+    features = jax.jit(model.features)(model.start(KEY, ids), ids)
+    assert relative_error(features, theirs.encode(texts)) < TOLERANCE
+
+
+@pytest.mark.parametrize("source", [VIT, DINOV2])
+def test_pixels(source, tmp_path):
+    import transformers
+
+    paths = [tmp_path / f"{n}.jpg" for n in range(4)]
+    for path, size in zip(paths, [(427, 640), (900, 301), (32, 32), (224, 224)], strict=True):
+        Image.fromarray(pictures(*size)[0]).save(path)
+    rows = pd.DataFrame({"image": map(str, paths), "label": [*"abab"]})
+    data = {"source": rows, "image": "image", "target": "label", "period": 2, "holdout": 0}
+    x = run_spec({"data": data, "model": {"name": "vit", "weights": source}}).data.dataset.x
+    config = vit.vit_config(source, hub.MAIN)
+    ours = (x[np.arange(4)] / 255 - config.image_mean) / config.image_std
+    processor = transformers.AutoImageProcessor.from_pretrained(source, backend="pil")
+    theirs = processor(list(map(Image.open, paths)))["pixel_values"]
+    np.testing.assert_allclose(ours, np.moveaxis(theirs, 1, -1), atol=1e-6)
 
 
 @pytest.mark.parametrize(
