@@ -6,14 +6,13 @@ Run it with nothing else on the machine. docs/performance.md describes the metho
 import argparse
 import compileall
 import contextlib
-import functools
 import json
 import os
 import subprocess
 import sys
 import tempfile
 import timeit
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
@@ -37,7 +36,8 @@ GRIDS = {
 ROWS = (
     *("realtime", "avalanche", *PDS_METHODS, *GRIDS, "large-grid", "length", "gss-head"),
     *("vmap", "gradient"),
-    *("startup", "halving", "halving-text", "recipe", "advice", "split-mnist", "models"),
+    *("startup", "halving", "halving-text", "recipe", "advice", "models"),
+    *("split-mnist", "split-cifar100"),
 )
 
 
@@ -63,9 +63,11 @@ def batched(row: str, device: str) -> list[Contender]:
     ]
 
 
-def contenders(row: str, device: str, baseline: Callable[[], Path]) -> list[Contender]:
+def contenders(row: str, device: str, baseline: Path | None) -> list[Contender]:
     def with_baseline(one: Contender) -> list[Contender]:
-        earlier = {"PYTHONPATH": os.pathsep.join(map(str, (baseline(), ROOT)))}
+        if not baseline:
+            return [one]
+        earlier = {"PYTHONPATH": os.pathsep.join(map(str, (baseline, ROOT)))}
         return [one, Contender("the baseline", one.function, one.calls, one.argument, earlier)]
 
     ours = Contender("ocljax", "in_ocljax:realtime", 20)
@@ -150,7 +152,7 @@ def main() -> None:
     )
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--device", choices=("cpu", "gpu"), default="cpu")
-    parser.add_argument("--baseline", default="c273350", help="the commit that some rows run too")
+    parser.add_argument("--baseline", help="a commit that some rows run too")
     parser.add_argument("--json", type=Path, help="write the table rows' figures here too")
     options = parser.parse_args()
     if wrong := set(options.rows) - set(ROWS):
@@ -172,7 +174,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         data = Path(folder) / "bike.npz"
         np.savez(data, **arrays())
-        baseline = functools.cache(lambda: unpack(options.baseline, Path(folder) / "baseline"))
+        baseline = unpack(options.baseline, Path(folder) / "baseline") if options.baseline else None
         for row in options.rows or ROWS:
             if row == "models":
                 # The deep models choose their precision, which is the same on both sides.
@@ -184,14 +186,12 @@ def main() -> None:
                 flags = ["--rounds", str(options.rounds)]
                 subprocess.run([sys.executable, "-m", "benchmarks.recipe", *flags], check=True)
             elif row == "startup":
-                versions = {"this": ROOT, options.baseline: baseline()}
+                versions = {"this": ROOT} | ({options.baseline: baseline} if baseline else {})
                 figures[row] = startup.compare(versions, options.rounds)
             elif row == "advice":
                 figures[row] = advice.compare()
-            elif row == "split-mnist":
-                from benchmarks.split_mnist.compare import compare as beside_avalanche
-
-                figures[row] = beside_avalanche()
+            elif row.startswith("split-"):
+                subprocess.run([sys.executable, "-m", "benchmarks.scenarios", row], check=True)
             elif row == "halving":
                 figures[row] = halving.compare()
             elif row == "halving-text":

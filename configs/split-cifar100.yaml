@@ -7,8 +7,8 @@ model:
   mean: [0.5071, 0.4865, 0.4409]
   sd: [0.2673, 0.2564, 0.2762]
 method: {name: er}
-optimizer: {name: sgd, lr: 0.1, momentum: 0, weight_decay: 0}
+optimizer: {name: sgd, lr: 0.03, momentum: 0, weight_decay: 0}
 batch_size: 10
 grid:
-  method.name: [nbo, er, er-ace, mir]
+  method.name: [nbo, er, er-ace, mir, der++]
   seed: [0, 1, 2]

@@ -1,0 +1,1 @@
+"""The class-incremental configs beside Avalanche."""

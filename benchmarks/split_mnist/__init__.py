@@ -1,1 +1,0 @@
-"""Class-incremental learning beside Avalanche: the same rows in the same order, and five seeds."""
