@@ -3,6 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+EVERY_CORE := --numprocesses auto --maxprocesses 8
 
 # The TPU compiler needs no network, so it gets none where Linux can arrange that.
 OFFLINE = $(shell unshare -rn true 2>/dev/null && echo unshare -rn)
@@ -13,22 +14,22 @@ demo: $(VENV)/.has-base
 	$(BIN)/ocljax demo
 
 test: $(VENV)/.has-test
-	$(BIN)/pytest -q --numprocesses auto --maxprocesses 8
+	$(BIN)/pytest -q $(EVERY_CORE)
 
 # Real models, real data and PyTorch parity. OCLJAX_TEST_DATA names the folder of real data.
 test-slow: $(VENV)/.has-test $(VENV)/.has-peers
-	$(BIN)/pytest -q -m slow
+	$(BIN)/pytest -q -m slow --numprocesses 2 $(ARGS)
 
 # These two compile for an accelerator, and need none. ARGS narrows the tests.
 test-gpu: $(VENV)-gpu/.has-cuda13-compiler
-	JAX_PLATFORMS=cpu $(VENV)-gpu/bin/pytest -q -s -m gpu tests/compilers $(ARGS)
+	JAX_PLATFORMS=cpu $(VENV)-gpu/bin/pytest -q -rP -m gpu $(EVERY_CORE) --dist load tests/compilers $(ARGS)
 
 test-tpu: $(VENV)-tpu/.has-tpu-compiler
 	$(OFFLINE) $(VENV)-tpu/bin/pytest -q -s -m tpu tests/compilers $(ARGS)
 
 # The oldest version of each dependency that pyproject.toml allows. ARGS narrows the tests.
 test-lowest: $(VENV)-lowest/.has-test
-	$(VENV)-lowest/bin/pytest -q $(or $(ARGS),--numprocesses auto --maxprocesses 8)
+	$(VENV)-lowest/bin/pytest -q $(or $(ARGS),$(EVERY_CORE))
 
 lint: $(VENV)/.has-lint
 	$(BIN)/ruff check .

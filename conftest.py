@@ -1,7 +1,9 @@
 """Set-up for the tests and the docstring examples."""
 
+import gc
 import os
 import tempfile
+from importlib.metadata import version
 from pathlib import Path
 
 import pytest
@@ -13,6 +15,7 @@ os.environ["NO_GCE_CHECK"] = "true"
 
 
 def pytest_configure(config):
+    gc.set_threshold(200_000, 50, 100)  # Tracing makes many objects, and few cycles.
     if "PYTEST_XDIST_WORKER" not in os.environ:
         cache = tempfile.TemporaryDirectory(prefix="ocljax-tests-")
         config.add_cleanup(cache.cleanup)
@@ -20,6 +23,10 @@ def pytest_configure(config):
     if config.option.markexpr.startswith("not slow"):
         # The quick tests spend their time compiling tiny programs, not running them.
         os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
+        flags = "--xla_cpu_parallel_codegen_split_count=1"
+        if version("jaxlib").startswith("0.10."):  # Later ones have only the slower emitters.
+            flags += " --xla_cpu_use_fusion_emitters=false"
+        os.environ.setdefault("XLA_FLAGS", flags)
         os.environ.setdefault("HF_HUB_OFFLINE", "1")
 
 
