@@ -24,8 +24,8 @@ class Backtests:
 
     def spec(self, config: Config, periods: range) -> RunSpec:
         """Scored on those periods, with a first model from all before, and an update each step."""
-        # Then the encoding is fitted on those too, as `init` would fit it. A schedule of groups
-        # would be drawn anew, and so its periods are merged as they are.
+        # Raise `initial_periods`, so that the encoding is fitted as `init` would fit it. That would
+        # redraw a schedule of groups, so there the periods are merged instead.
         merged = 0
         if (initial := config.data.get("initial_periods")) and not config.data.get("group"):
             merged = periods.start - 1

@@ -40,7 +40,7 @@ def chance_of_no_drift(periods: list[Scored], x: HostRows | None = None) -> floa
         columns[0, few],
     )
     links = (inputs - inputs.mean(1, keepdims=True)) * (target - target.mean())
-    # Twice the smaller, as there are now two tests.
+    # Double the smaller p-value, since there are two tests (Bonferroni).
     return min(2 * chance, 2 * _chance(links, period[kept][few], np.max, random), 1)
 
 

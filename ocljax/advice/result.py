@@ -13,7 +13,8 @@ from ocljax.results.differences import Difference
 EVERY = {2: "every second", 4: "every fourth"}
 LABEL_SHARES = {0.5: "half", 0.1: "a tenth"}
 _DRIFT_LEVEL = 0.01
-_PROBABLE = 1 / 3  # Of an interval's margin: a little under one standard error.
+# The share of an interval's margin at which a gain is probable: about one standard error.
+_PROBABLE = 1 / 3
 _AFFORDABLE = 0.2  # The share of the gain from updating that a cheaper way may lose.
 
 

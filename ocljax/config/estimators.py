@@ -95,7 +95,8 @@ def _read_estimator(given: Any) -> Estimator:
     if isinstance(given, type) or inspect.isfunction(given) or isinstance(given, functools.partial):
         if "<" not in getattr(given, "__qualname__", "<"):
             return Estimator(name_of(given), given)
-        given = given()  # Its name would not tell it from another closure.
+        # A lambda or a closure has no name of its own, so use the estimator that it makes.
+        given = given()
     if not hasattr(given, "fit"):
         raise ValueError("should be an estimator, its class, or module:name")
     text = repr(given)

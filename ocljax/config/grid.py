@@ -46,7 +46,7 @@ def _merged(cell: _Point, run: _Point, overrides: _Point, fixed: _Point) -> dict
     """One run's values: the grid's, then its `runs` entry's, then the overrides'."""
     given = {k: v for k, v in cell.items() if "grid" in overrides or f"grid.{k}" in overrides}
     own = {k: v for k, v in cell.items() if k not in given}
-    # Of two overrides, neither may hide the other.
+    # Refuse an override that another would hide.
     for key, value in given.items():
         for other in (*fixed, *given.keys() - {key}):
             is_renamed = other.startswith(f"{key}.") and other.endswith((".name", ".source"))

@@ -109,7 +109,7 @@ def _renamed(raw: Mapping[str, Any], key: str, name: Any) -> dict[str, Any]:
     old_name = old.pop(section.name_key, None)
     if old_name != new[section.name_key]:
         if key == "data" and re.fullmatch("[0-9a-f]{16}", str(old.get("content"))):
-            del old["content"]  # It described the other source's rows.
+            del old["content"]  # That digest was of the old source's rows.
         offered = section.find(new[section.name_key])[1].settings
         if lacking := [setting for setting in old if setting not in offered]:
             others = [section.find(old_name)[1]] if old_name else section.entries.values()

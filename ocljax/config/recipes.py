@@ -92,7 +92,7 @@ class TabularRecipe(Recipe):
         return model, {"loss": read_loss(_LOSSES.get(metric, "huber"))}
 
     def serving(self, model: Choice, method: Method) -> Method:
-        from ocljax.models.table.tabular import shifted  # It imports Flax.
+        from ocljax.models.table.tabular import shifted  # Imported late, since it loads Flax.
 
         # A method with its own way to predict does not read the output layer.
         is_trained = method.steps > 0 and not method.predict

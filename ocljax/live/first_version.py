@@ -87,7 +87,8 @@ def _with_history(
     """The first rows are told of the labels before them, as a backtest's period 0 is."""
     ages, moments = None, moments_of(rows.times, config.data["ties"])
     if period := config.data["period"]:
-        with contextlib.suppress(InputError):  # They may be a single period.
+        # Rows that make a single period cannot be cut, and need no ages.
+        with contextlib.suppress(InputError):
             numbers = period_numbers(len(rows.y), rows.times, period, 1, None, moments)
             ages = numbers[-1] - numbers
     dataset = retained(folder, version, config, first=0).dataset

@@ -32,6 +32,7 @@ def gem_project(g0: PyTree, g1: PyTree, g2: PyTree) -> PyTree:
     """
     g0, g1, g2 = jax.tree.map(lambda leaf: jnp.asarray(leaf) * 1.0, (g0, g1, g2))
     (g0, unpack), (g1, _), (g2, _) = map(packed, (g0, g1, g2))
+    # The paper's formula overflows float32, and gives NaN for a zero or an opposite constraint.
     u1, u2 = unit(g1), unit(g2)
     a, d, c = dot(g0, u1), dot(g0, u2), dot(u1, u2)
     # v is the part of u2 at right angles to u1. When they are nearly collinear, rounding leaves

@@ -144,7 +144,7 @@ def _exists(weights: str, filename: str, revision: str) -> bool:
 
     try:
         return huggingface_hub.file_exists(weights, filename, revision=revision)
-    except Exception:  # It only words an error.
+    except Exception:  # The answer only chooses the wording of another error.
         return False
 
 

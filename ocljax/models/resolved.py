@@ -98,7 +98,8 @@ def _kept(part: str, stamps: tuple[tuple[Any, ...], ...]) -> dict[str, Any]:
 
 
 def _transformers() -> Any:
-    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # Of a lack of PyTorch.
+    # Silence its warning that PyTorch is missing.
+    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
     import transformers
 
     return transformers

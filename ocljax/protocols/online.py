@@ -68,7 +68,7 @@ class OnlineProtocol(Protocol):
             found = self._metrics(history, metric)
             total = online.weighted(online.loss).sum(-1)
             found["online_loss"] = total / online.weighted(1).sum(-1)
-            # A factor, so that a gradient is NaN too.
+            # Multiply by NaN, so that a diverged run's gradient is NaN too.
             factor = jnp.where(online.diverged.any(-1), jnp.nan, 1)
             return {name: value * factor for name, value in found.items()}
 

@@ -102,7 +102,7 @@ def difference_over_periods(one: np.ndarray, other: np.ndarray, paired: bool = T
     mean = float(sum(scores.mean() for scores in samples))
     if count < 2:
         return Difference(mean, -math.inf, math.inf, count)
-    parts = []  # Of the mean's variance, each with its degrees of freedom.
+    parts = []  # The terms of the mean's variance, each with its degrees of freedom.
     for scores in samples:
         shares = (scores - scores.mean()) / scores.size
         blocks = [

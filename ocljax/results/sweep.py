@@ -106,7 +106,7 @@ def load_result(location: str | os.PathLike[str]) -> Result | Sweep:
         )
     document = read_versioned(file, FORMAT)
     if "runs" not in document:
-        # One of a sweep's own files names those beside it by its id.
+        # In a sweep's folder, a run's saved files have its id as a prefix.
         prefix = f"{file.stem}." if file.stem == document.get("id") else ""
         return Result.from_dict(document).with_files(lambda name: file.parent / (prefix + name))
 

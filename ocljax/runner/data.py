@@ -176,7 +176,7 @@ class RunData:
         data = self.dataset
         first, weight = data.split.initial, None
         if data.weights is not None:
-            from ocljax.data.encode.weights import relative  # It imports Arrow.
+            from ocljax.data.encode.weights import relative  # Imported late, since it loads Arrow.
 
             first, weight = (
                 first[data.weights[first] > 0],
@@ -210,9 +210,8 @@ class RunData:
             stream,
             store=dataclasses.replace(jax.tree.map(lambda a: _extended(a, rows), labels), x=x),
             train=parts(stream.train, max(rows, bucket(len(stream.train.ids) - 1)), periods),
-            heldout=Parts(
-                np.full(1, PADDING, np.int32), np.zeros(1, np.int32)
-            ),  # The host names the rows to score.
+            # The program needs no held-out rows, since the host names the rows to score.
+            heldout=Parts(np.full(1, PADDING, np.int32), np.zeros(1, np.int32)),
             regression=parts(stream.regression, room(len(stream.regression.ids)), 2),
             spare=stream.spare and parts(stream.spare, room(len(stream.spare.ids)), periods),
             late=stream.late and parts(stream.late, rows, periods),
@@ -296,7 +295,8 @@ def _extended(array: np.ndarray, length: int, fill: Any = 0) -> np.ndarray:
 
 def _as_tabular(dataset: Dataset, tabular: Tabular) -> Dataset:
     """A source that gives arrays knows nothing of their columns, so they are taken as numbers."""
-    from ocljax.data.encode.basis import TabularRows, numbers_as_rows  # It imports pandas.
+    # Imported late, since it loads pandas.
+    from ocljax.data.encode.basis import TabularRows, numbers_as_rows
 
     if isinstance(dataset.x, TabularRows):
         return dataset

@@ -33,7 +33,7 @@ def cost(config: ConfigSource, overrides: Mapping[str, Any] | None = None) -> di
             "iid-offline trains whole new models, so it has no cost per batch. "
             "`ocljax sweep --dry-run` estimates its total."
         )
-    build_method(spec.config.method)  # One without an update rule is refused.
+    build_method(spec.config.method)  # This refuses a method that has no update rule.
     measured, published = spec.functions.cost, published_complexity(spec.config.method)
     return {
         "format": 1,

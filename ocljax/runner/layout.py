@@ -91,7 +91,8 @@ class Layout:
 
         def on_one_device(fixed: PyTree, states: PyTree, shared: PyTree) -> PyTree:
             def one_run(pair: PyTree) -> PyTree:
-                if not self.batch_sharding:  # Under any mesh, even none, JAX traces all anew.
+                # Entering any mesh, even an empty one, makes JAX trace everything again.
+                if not self.batch_sharding:
                     return function(*pair, shared)
                 # A model that packs its rows must know how they are divided.
                 with jax.sharding.use_abstract_mesh(self.mesh.abstract_mesh):

@@ -127,8 +127,8 @@ def place(spec: RunSpec, runs: int, of: int, taken: int = 0) -> Placement:
     if layout.is_one_cpu and spec.shares_rows and fit >= _SHARING * threads:
         return Placement(dataclasses.replace(layout, mapping="vmap"), _SHARING, threads)
     if layout.is_one_cpu and compute.map == "auto":
-        # A run a call shares the program of a run on its own, and is timed alone. In a large
-        # grid of small models several share a call in turn, and with it the host's work.
+        # With one run in each call, a grid reuses a lone run's program and times each run. In a
+        # large grid of small models, several runs share a call, to share the host's work.
         is_large = is_small and runs >= 4 * _SHARING * max(threads, 2) and fit >= _SHARING * threads
         return Placement(layout, _SHARING if is_large and spec.functions.is_tiny else 1, threads)
     most = min(max(fit // threads, 1), _MOST_RUNS_A_DEVICE)

@@ -129,7 +129,8 @@ class Programs:
         """Start to read these chunks' rows, if they are streamed."""
         if self._blocks and self.functions.plans_every_read:
             self._blocks.read_ahead(_ids_in(chunks))
-        elif self._blocks and hosts.alone():  # Among several, each would read the others' shares.
+        # With several hosts, each would read the others' rows too.
+        elif self._blocks and hosts.alone():
             self._blocks.rows.start_reading(_ids_in(chunks))
 
     def serve(self, config: PyTree, state: Arrays) -> Arrays:

@@ -115,7 +115,7 @@ def _as_counts(config: Config, data: RunData) -> RunData:
 
 def _with_bounded_targets(config: Config, data: RunData) -> RunData:
     """Only labels that have been revealed have a say in what is wild."""
-    from ocljax.data.encode.wild import bounded_targets  # It imports Arrow.
+    from ocljax.data.encode.wild import bounded_targets  # Imported late, since it loads Arrow.
 
     y, first, feedback = data.dataset.y, data.dataset.split.initial, _feedback(config, data)
     is_pds = config.protocol.entry.by_period
@@ -129,7 +129,8 @@ def _with_bounded_targets(config: Config, data: RunData) -> RunData:
 
 
 def _with_history(config: Config, data: RunData) -> RunData:
-    from ocljax.data.encode.label_history import Beside, Facts, fit_history  # It imports pandas.
+    # Imported late, since it loads pandas.
+    from ocljax.data.encode.label_history import Beside, Facts, fit_history
 
     dataset, stream, by_period = data.dataset, data.host, config.protocol.entry.by_period
     rows: Any = dataset.x

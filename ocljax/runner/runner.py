@@ -90,7 +90,7 @@ class Runner:
             for trained in self._train_wave(wave, {}, 1.0, states=True):
                 weights = trained.served
                 if not trained.is_sound:
-                    # Its training was cut short, so no run may take it for a sound model.
+                    # Make the weights NaN, so that every run that starts from them diverges too.
                     weights |= {k: x * np.nan for k, x in weights.items() if k.startswith("params")}
                 self._initial.put(distinct[trained.spec.id], weights)
 
@@ -222,5 +222,5 @@ def _in_threads(
             if running:
                 stop.set()
     if errors:
-        # Those that were only told to stop hide the one that knows why.
+        # Raise the real error, and not the `Interrupted` that it caused in the other threads.
         raise min(errors, key=lambda error: isinstance(error, Interrupted))

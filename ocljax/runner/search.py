@@ -163,7 +163,7 @@ def halve(
         return spec.id in stored and stored[spec.id].status != "stopped"
 
     for spec in filter(has_ended, alive if bracket.is_blind else ()):
-        # With its scores, it need not be trained again for the next such search.
+        # Store its scores, so that the next search need not train it again.
         search = {"stopped_at": None, "scores": scores[spec.id]}
         if (earlier := stored[spec.id]).search != search:
             finish(spec, dataclasses.replace(earlier, search=search))

@@ -146,7 +146,7 @@ class RunSpec:
         traced = [dataclasses.replace(self.traced, keeps_outputs=False), initial]
         own = [each for each in traced if each and each.has_user_code]
         parts = [self.cache.get(each, self.data).content(self.data) for each in own]
-        # A program does not show how its rows are planned.
+        # Add the rows that the method asks for, since its traced program does not show them.
         parts += [build_method(each.method).demand for each in own]
         # A default can be edited too, or be bound by `functools.partial`.
         parts += [_values(choice) for each in own for choice in each.choices if choice.user_code()]

@@ -17,7 +17,7 @@ from ocljax.runner.layout import Layout
 
 _BLOCK_BYTES, _BLOCK_BYTES_ON_CPU = 2**28, 2**26
 _MOST_STEPS = 256
-_NO_ROW = np.iinfo(np.int32).max  # It sorts last.
+_NO_ROW = np.iinfo(np.int32).max  # Pads a block's ids, and sorts after all real ones.
 
 
 class Block(NamedTuple):

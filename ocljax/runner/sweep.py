@@ -177,7 +177,7 @@ class SweepJob:
     def run(self, searched: Sequence[Bracket] = ()) -> list[Result]:
         # Scheduling refuses what cannot fit, before anything else is said or done.
         if schedule(self._waiting, len(self.specs)) and hosts.is_leader():
-            # JAX falls back to the CPU if it cannot use an accelerator.
+            # Name the devices, since JAX falls back to the CPU if it cannot use an accelerator.
             _log.info("Devices: %d × %s.", jax.device_count(), jax.devices()[0].device_kind)
         for bracket in searched:
             halve(bracket, self.runner, self.stored, self._result_of, self._finish)

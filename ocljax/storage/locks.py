@@ -83,5 +83,5 @@ def _leased(lock: AnyPath, busy: str) -> Iterator[None]:
     finally:
         released.set()
         renewer.join()
-        with contextlib.suppress(OSError):  # It runs out by itself.
+        with contextlib.suppress(OSError):  # A lease that cannot be removed expires by itself.
             lease.unlink(missing_ok=True)

@@ -50,7 +50,7 @@ class Trace:
 def _usual_model(outputs: int, is_probe: bool) -> Model:
     if is_probe:
         return probe_model(outputs)
-    from ocljax.models.table.mlp import mlp  # It imports Flax.
+    from ocljax.models.table.mlp import mlp  # Imported late, since it loads Flax.
 
     return mlp(outputs, (8,))
 

@@ -102,7 +102,8 @@ def read_labels(
             of them is that one, as 501 is 00501 and True is 1.
         missing: The folded spellings of no label, in place of those of `conventions`.
     """
-    if frame.is_nominal(name) and conventions.revised:  # There, NA is what its owner declared.
+    # Where the file declares its classes, NA is one of them.
+    if frame.is_nominal(name) and conventions.revised:
         missing = conventions.but(missing=conventions.missing or ()).missing_labels()
     missing = conventions.missing_labels() if missing is None else missing
     missing |= {f"{code:.15g}" for code in (conventions.codes or {}).get(normalised(name), ())}

@@ -169,7 +169,8 @@ def _by_arrow(cells: pa.Array, conventions: Conventions) -> Times | None:
     is_plain = is_text(cells) and not any(text[4:5] == "-" for text in conventions.missing or ())
     for zone in (None, "UTC") if is_plain else ():
         with contextlib.suppress(pa.ArrowInvalid):
-            cells[:100].cast(kind := pa.timestamp("us", zone))  # Arrow is slow to fail on many.
+            # Try a few cells first, since Arrow is slow to fail on a whole column.
+            cells[:100].cast(kind := pa.timestamp("us", zone))
             clock = pc.replace_substring_regex(cells, r"(Z|[-+][0-9:]+)$", "") if zone else cells
             return Times(np.asarray(cells.cast(kind)), np.asarray(clock.cast("timestamp[us]")))
     return None
@@ -250,7 +251,8 @@ def with_date_order(
     doubts = [text for text in written if len({_date(text, order) for order in best}) > 1]
     if len(best) == 1 or fewest or not doubts:
         return conventions.but(date_order=best[0] if len(best) == 1 or fewest else None)
-    if "." in doubts[0] and "ymd" not in best:  # Hardly anybody puts the month first there.
+    # Where dates have dots, hardly anybody puts the month first.
+    if "." in doubts[0] and "ymd" not in best:
         notes.append(
             f"Column '{name}' has dates such as {doubts[0]}, which are read with the day first. If "
             "the month is first, set data.date_order to mdy."

@@ -158,7 +158,7 @@ def _every_image(examples: Examples, indices: np.ndarray) -> str:
             try:
                 found = fingerprint_of(np.asarray(_picture(examples.input_of(index))))
             except (UnreadableError, OSError):
-                found = ""  # That is reported if the image is ever needed.
+                found = ""  # An unreadable image is reported when a run needs it.
             yield np.array([found], "S16")
 
     if examples.folder is None:

@@ -62,7 +62,7 @@ def period_numbers(
 def without_stub(numbers: np.ndarray, notes: list[str]) -> np.ndarray:
     """Merge a last period of a few rows into the one before, and note any other small one."""
     sizes = np.bincount(numbers)
-    # The usual row's period, which a stub cannot drag down.
+    # The median over rows and not over periods, so that tiny periods do not lower it.
     usual = int(np.median(sizes[numbers[numbers > 0]]))
     if len(sizes) > 2 and sizes[-1] < _MERGED_ROWS and sizes[-1] <= usual / 10:
         notes.append(
@@ -106,7 +106,8 @@ def _dates(times: np.ndarray, unit: Unit, notes: list[str]) -> np.ndarray:
 
 def _ticks(times: Times, unit: Unit, notes: list[str]) -> np.ndarray:
     starts = _dates(times.clock, unit, notes).astype(f"datetime64[{_NUMPY_UNITS[unit]}]")
-    if unit == "hour" and times.clock.dtype.kind == "M":  # A clock that is put back repeats one.
+    # Count hours in UTC, since the end of summer time repeats an hour.
+    if unit == "hour" and times.clock.dtype.kind == "M":
         starts = starts - (times.clock - times.values)
     ticks = starts.astype(np.int64)
     # Weeks begin on Monday, and day 0 was a Thursday.

@@ -30,7 +30,8 @@ class Scenario:
 
 def with_scenario(source: Callable[..., Dataset]) -> Callable[..., Dataset]:
     signature = inspect.signature(source, eval_str=True)
-    if {"scenario", "tasks"} & signature.parameters.keys():  # A user's, with its own meanings.
+    # A user's source may have settings of these names, with meanings of its own.
+    if {"scenario", "tasks"} & signature.parameters.keys():
         return source
     added = {
         name: parameter.replace(kind=parameter.KEYWORD_ONLY)

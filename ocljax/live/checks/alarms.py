@@ -33,7 +33,8 @@ Findings: TypeAlias = Iterator[tuple[AlarmKind, str]]
 _MORE_EMPTY, _MORE_ALIKE, _MORE_NEW = 0.1, 0.25, 0.35
 _UNIT_FACTOR, _ODDS_FACTOR = 4, 5
 _FAR_FEATURES, _FAR_TARGETS = 0.02, 0.005
-_RUINOUS = 20  # In widths. One such target outweighs all the others in a squared error.
+# In widths of the known range. One such target outweighs all others in a squared error.
+_RUINOUS = 20
 _CALENDAR = 53  # Hours, days, weeks and months are small whole numbers that start again.
 _FROM_ZERO = 50
 _SURPRISE = 7  # Minus the logarithm of the chance that sampling alone would do it: one in 1,000.
@@ -133,7 +134,7 @@ def _is_calendar(usual: Usual, values: np.ndarray) -> bool:
     low, high = usual.span or (0, 0)
     if not (usual.whole and low >= 0 and high <= _CALENDAR):
         return False
-    # Not beyond the days of a month, unless the column has been there.
+    # Allow a calendar number up to 31, or a little beyond the column's own maximum.
     return values.min() >= 0 and values.max() <= max(high + 5, 31) and not (values % 1).any()
 
 

@@ -41,7 +41,7 @@ def estimate(
     change = accuracy(np.arange(len(known))) - usual
     score = usual + change * (1 - _DOUBT**2 / max(change**2, _DOUBT**2))
     draws = [accuracy(random.integers(len(known), size=len(known))) for _ in range(_RESAMPLES)]
-    # Two right and two wrong rows more keep a perfect score's interval from closing.
+    # Add two right and two wrong rows, so that a perfect score's interval is not empty.
     smooth = (score * len(now) + 2) / (len(now) + 4)
     variance = np.var(draws) + smooth * (1 - smooth) / len(now) + 1 / len(known) ** 2
     if misses:

@@ -93,7 +93,8 @@ class Record:
 def scored_history(folder: StateFolder) -> list[Event]:
     """The history, in which each update has the score that its rows were served."""
     events = folder.history()
-    with contextlib.suppress(InputError):  # It must be there to read when the rest is damaged.
+    # The history must stay readable when batches are damaged.
+    with contextlib.suppress(InputError):
         record = Record.of(folder) if len(folder.state.batches) > 1 else None
         for number, event in enumerate(events):
             if record and event.action == "update" and event.batch in record.served:

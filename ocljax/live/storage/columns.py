@@ -68,7 +68,8 @@ def measures(x: HostRows, kind: str) -> Arrays:
         return {}
     if kind == "text":
         tokens = x[ids]
-        # Tokenizers differ in their padding id, but no other token ends a row twice over.
+        # Find the padding id, which differs by tokenizer: only padding fills a row's last two
+        # slots.
         padding = next(iter(tokens[tokens[:, -1] == tokens[:, -2], -1]), 0)
         lengths = 1 + (tokens[:, 1:] != padding).sum(1) - _MARKS
         place = np.arange(tokens.shape[1])

@@ -92,7 +92,8 @@ def load_network(folder: StateFolder, version: Version, config: Config, x: HostR
     tensors = folder.tensors(f"versions/{version.number}/weights.safetensors")
     names = version.encoder.target.classes
     classes = None if names is None else len(names)
-    config = config.completed(Task(classes), version.encoder)  # Its categories may have grown.
+    # Size the model by this version's encoder, whose categories may have grown.
+    config = config.completed(Task(classes), version.encoder)
     model = build_model(config.model, classes or 1)
     like = jax.eval_shape(model.init, jax.random.key(0), _example(x))
     if build_method(config.method).predict:

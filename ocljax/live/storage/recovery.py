@@ -66,7 +66,7 @@ def _given_config(path: Path, config: ConfigSource | None) -> State:
         path, State(config={}, folds_ids=not (path / "batches/0/batch.json").exists())
     )
     store_settings(folder, read_settings(read_config(config)))
-    # It may yet prove to be the wrong one, and must not then be taken for the folder's own.
+    # Do not keep the given config yet, since it may prove to be the wrong one.
     (path / CONFIG).unlink()
     return State(config=folder.state.config, folds_ids=folder.folds_ids)
 

@@ -186,7 +186,8 @@ class Head(nn.Module):
     @nn.compact
     def __call__(self, features: jax.Array, train: bool) -> jax.Array:
         if self.config.normalised:
-            # At length 1, the entries are too small to learn from at the usual rates.
+            # Scale a unit vector up, since its entries are too small to learn from at the usual
+            # rates.
             is_pooled = jnp.arange(features.shape[1]) < self.config.dim
             features = jnp.where(is_pooled, features * math.sqrt(self.config.dim), features)
         with products_in(features.dtype):

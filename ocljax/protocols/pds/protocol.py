@@ -326,7 +326,7 @@ class PDS(OnlineProtocol):
         if isinstance(most := most_chunks(trainers, sizes | {"pending": 0}), str):
             return most
         labelled = ceil_div(extent.longest_period, self.trainer.batch_size * TRACED_ROOM)
-        # One more may only fill the memory, and one only end a period without labels.
+        # Two more chunks may take no step: one fills the memory, and one ends an unlabelled period.
         return most + labelled * bool(self._labelling) + 2
 
     def _begin(

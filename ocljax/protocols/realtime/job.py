@@ -154,7 +154,7 @@ class JobStep:
             values = payload(learner, learning.train, learning.extra, batch)
             memory = memory.with_payload(slots, values)
         if not rule:
-            return memory  # The plan has its ids.
+            return memory  # Without a rule, the plan already holds the memory's ids.
         ids = put(memory.ids, slots, storing.rows.x)
         return memory._replace(ids=ids, rule_state=narrowed(rule_state, memory.rule_state))
 
