@@ -134,14 +134,13 @@ def test_the_cache_command_shows_and_clears_all_but_downloads(tmp_path, monkeypa
 
 
 @pytest.mark.parametrize("protocol", ["pds", "realtime"])
-def test_optimised_programs_give_what_the_tests_unoptimised_ones_do(table, protocol):
-    plain, flag = ocljax.run(config_for(table, protocol)), "jax_disable_most_optimizations"
-    before = jax.config.values[flag]
-    jax.config.update(flag, not before)
-    try:
-        assert_close(ocljax.run(config_for(table, protocol)), plain)
-    finally:
-        jax.config.update(flag, before)
+def test_optimised_programs_give_what_the_tests_unoptimised_ones_do(table, tmp_path, protocol):
+    # XLA reads its flags once, so only a new process can compile as a user's does.
+    ours = ("JAX_DISABLE_MOST_OPTIMIZATIONS", "XLA_FLAGS")
+    environment = {name: value for name, value in os.environ.items() if name not in ours}
+    config = config_for(table, protocol)
+    command = [sys.executable, "-c", SCRIPT, write_config(tmp_path / "c.yaml", config)]
+    assert_close(json.loads(subprocess.check_output(command, env=environment)), ocljax.run(config))
 
 
 @pytest.mark.parametrize("protocol", ["pds", "realtime"])
