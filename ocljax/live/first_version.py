@@ -1,4 +1,4 @@
-"""`init`: all of a config's data as period 0."""
+"""`ocljax init`: store all of a config's data as period 0, and train version 0 on it."""
 
 import contextlib
 import dataclasses
@@ -41,7 +41,7 @@ from ocljax.runner import Callback
 def make_first_version(
     folder: StateFolder, settings: Settings, callback: Callback | None, frame: Frame | None = None
 ) -> Event:
-    """`frame` takes the place of the config's file."""
+    """Train and commit version 0 on the config's data file, or on `frame` if it is given."""
     batch, version, notes = _store_first_batch(folder, settings, rows := _read(settings, frame))
     classes = version.encoder.target.classes
     task = Task(None if classes is None else len(classes))
@@ -84,7 +84,7 @@ def make_first_version(
 def _with_history(
     folder: StateFolder, config: Config, version: Version, rows: Labelled
 ) -> tuple[Config, Version]:
-    """The first rows are told of the labels before them, as a backtest's period 0 is."""
+    """Store the first batch's label-history features, computed as for a backtest's period 0."""
     ages, moments = None, moments_of(rows.times, config.data["ties"])
     if period := config.data["period"]:
         # Rows that make a single period cannot be cut, and need no ages.
@@ -108,7 +108,7 @@ def _store_first_batch(
     check_suits(config, inputs, rows.target.classes)
     skipped: list[str] = []
     if rows.roles.image is not None:
-        # Unreadable images go before the rows are split, as they do in a backtest.
+        # Drop unreadable images before the rows are split, as a backtest does.
         encoder, notes = rows.fit(size=config.data["size"], framing=framing_for(config.model))
         x, readable, encoder, skipped = encoded(rows.frame, encoder, config, Encoding())
         rows = rows.take(readable)

@@ -66,7 +66,7 @@ class LiveModel:
         """Write a damaged `state.json` anew, and say in sentences what was done.
 
         Args:
-            config: What `init` was given. It is needed only if the folder has lost that too.
+            config: What `init` was given. Needed only if the folder has lost its config too.
         """
         return recover(_local(state), config)
 
@@ -80,9 +80,10 @@ class LiveModel:
         return self._serving.refresh().state.serving
 
     def predict(self, source: Source, overrides: Overrides = None) -> pd.DataFrame:
-        """A row for each input row: any id, the `prediction`, and each class's probability.
+        """Return a row for each input row: any id, the `prediction`, and class probabilities.
 
-        Its `attrs` has the `version`, any `alarms` about the rows, and `notes`, which repeat them.
+        `attrs` has the `version`, any `alarms` about the rows, and `notes`, which include the
+        alarms' messages.
         """
         return self._serving.predictor(overrides).predict(source)
 

@@ -22,9 +22,9 @@ _ID = "ocljax row"
 
 
 def replayed(settings: Settings, dataset: Dataset) -> Iterator[tuple[pd.DataFrame, Event]]:
-    """For each period after period 0: what its rows were served, and what came of its update.
+    """Yield the served predictions and the update's event for each period after period 0.
 
-    Each file holds the period's rows, and any earlier ones whose labels have just come.
+    Each update gets the period's rows, and any earlier rows whose labels have just arrived.
     """
     assert dataset.frame
     assert dataset.encoder
@@ -37,7 +37,7 @@ def replayed(settings: Settings, dataset: Dataset) -> Iterator[tuple[pd.DataFram
         places = pa.array(np.arange(len(rows)), mask=due[rows] > period)
         return (part := frame.take(rows)).adding({target: part[target].take(places)})
 
-    # What the whole file has settled, one period of it may leave open.
+    # Fix the formats and classes from the whole file, since a single period may be ambiguous.
     known = {name: getattr(dataset.encoder.conventions, name) for name in ("decimal", "date_order")}
     data = settings.config.data.but(**known, classes=dataset.classes and list(dataset.classes))
     config = dataclasses.replace(settings.config, data=data)

@@ -1,4 +1,4 @@
-"""The first model, and later periods of the protocol, by the programs that a backtest runs."""
+"""Trains a live model's first version and its updates, with the same programs as a backtest."""
 
 import dataclasses
 from dataclasses import dataclass
@@ -36,7 +36,7 @@ class Candidate:
     """A model that may be promoted.
 
     Attributes:
-        method: The method's own state, and the weights that it trains if it serves others.
+        method: The method's state, plus its training weights if they differ from the served ones.
     """
 
     network: Network
@@ -68,11 +68,11 @@ def train_on(
     periods: range,
     callback: Callback | None,
 ) -> Candidate:
-    """Go on from a stored version, through those periods of the stream."""
-    # Only the pool of the newest rows tells a period's own rows from those that join it.
+    """Continue training the stored version `start` through `periods` of the stream."""
+    # Only the `newest` pool distinguishes a period's own rows from older rows learned in it.
     dataset = rows.as_they_came() if "newest" in build_method(config.method).pools else rows.dataset
     network = load_network(folder, start, config, dataset.x)
-    # The weights were trained for this scale, whatever labels have been added or corrected since.
+    # Keep the target scaling that the weights were trained with, even if labels have changed since.
     spec = live_spec(config, dataclasses.replace(dataset, scaling=network.scaling))
     stored = folder.tensors(f"versions/{start.number}/method.safetensors")
     weights = under("trained/", stored) or by_name(network.weights)
@@ -116,7 +116,7 @@ def live_spec(config: Config, dataset: Dataset) -> RunSpec:
 
 
 def _carried(state: Arrays) -> Arrays:
-    """The method's own state, and any memory."""
+    """The part of a run's state that is kept between updates: the method's state and memory."""
     arrays = {name.removeprefix("learning/"): array for name, array in state.items()}
     return {name: x for name, x in arrays.items() if name.partition("/")[0] in ("extra", "memory")}
 

@@ -1,4 +1,4 @@
-"""Learning from stored batches, and promoting the result if it may be."""
+"""Learning from stored batches, and promoting the result if it passes the gate."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -20,7 +20,7 @@ from ocljax.runner import Callback
 
 @dataclass(frozen=True)
 class Attempt:
-    """The version that some batches would make, its rows and its model."""
+    """A version that is not yet promoted, with its rows and its trained candidate."""
 
     version: Version
     rows: Retained
@@ -35,9 +35,10 @@ def learn(
     notes: list[str],
     callback: Callback | None,
 ) -> Event:
-    """The batches are a file's new rows, its late labels, or both. None is ever learned twice.
+    """Train a candidate on `batches`, promote it or hold it back, and return the event.
 
-    `accept` promotes whatever does not diverge.
+    `batches` are a file's new rows, its late labels, or both. No batch is learned twice. The action
+    `accept` promotes any candidate that did not diverge.
     """
     parent, batch = folder.version(), batches[0]
     event = Event(
@@ -88,9 +89,9 @@ def _attempt(
     batches: Sequence[StoredBatch],
     callback: Callback | None,
 ) -> Attempt:
-    """New rows make a new period. Late labels join the latest, which is then learned anew.
+    """Train a candidate. New rows make a new period; late labels make the latest one be retrained.
 
-    So the model does not depend on how often labels are sent, or in how many parts.
+    Retraining keeps the model independent of how often labels are sent, or in how many parts.
     """
     config, start = settings.config, folder.version()
     child, first = start.with_batches(batches, folder.state.versions), len(start.periods)

@@ -1,4 +1,4 @@
-"""A live model's events, for a terminal."""
+"""Formats a live model's events as text for the terminal."""
 
 from collections.abc import Sequence
 

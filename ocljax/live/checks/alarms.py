@@ -1,7 +1,7 @@
-"""The checks of a batch's columns against their past. They need no model.
+"""Alarms that compare a batch's columns with their history. They need no model.
 
-A season moves a column by degrees, within or just beyond what it has done before. A broken feed
-empties it, freezes it, or moves it by a factor. The limits lie in the wide gap between the two.
+Seasonal drift moves a column gradually, within or just beyond its past range. A broken feed
+empties it, makes it constant, or rescales it. The thresholds lie in the wide gap between the two.
 """
 
 import math
@@ -29,25 +29,25 @@ from ocljax.results.display import readable
 
 Findings: TypeAlias = Iterator[tuple[AlarmKind, str]]
 
-# How much more of a column than usual may be empty, one value, or new categories.
+# How far the share of empty cells, of one value, or of new categories may exceed the usual share.
 _MORE_EMPTY, _MORE_ALIKE, _MORE_NEW = 0.1, 0.25, 0.35
 _UNIT_FACTOR, _ODDS_FACTOR = 4, 5
 _FAR_FEATURES, _FAR_TARGETS = 0.02, 0.005
-# In widths of the known range. One such target outweighs all others in a squared error.
+# Measured in widths of the known range. A target this far out dominates a squared error.
 _RUINOUS = 20
 _CALENDAR = 53  # Hours, days, weeks and months are small whole numbers that start again.
 _FROM_ZERO = 50
-_SURPRISE = 7  # Minus the logarithm of the chance that sampling alone would do it: one in 1,000.
+_SURPRISE = 7  # The significance threshold, as -log(p): p is about one in 1,000.
 _SAMPLE = 10_000
 
 
 def input_alarms(
     reference: Reference, columns: Columns, encoder: Encoder, *, every_row: bool = False
 ) -> list[Alarm]:
-    """At most one for each column.
+    """Compare each input column with the reference, and return at most one alarm per column.
 
     Args:
-        every_row: Whether one far value is enough, as it is for that row's prediction.
+        every_row: Whether a single outlier raises an alarm, since it spoils that row's prediction.
     """
     alarms: dict[str, Alarm] = {}
     for measure, column in columns.items():
@@ -67,7 +67,7 @@ def input_alarms(
 
 
 def target_alarms(reference: Reference, y: np.ndarray, encoder: Encoder) -> list[Alarm]:
-    """`y` has each row's number or class number, and NaN where it has no label."""
+    """Return at most one alarm for the targets `y`: values or class indices, NaN if unlabelled."""
     y, target = y[~np.isnan(y)], encoder.target
     if not len(y):
         return []
@@ -110,7 +110,7 @@ def _target_findings(usual: Usual, y: np.ndarray) -> Findings:
 
 
 def _exceeds(share: float, rows: float, limit: float) -> bool:
-    """Whether a share of so many rows is surely above the limit, by Chernoff's bound."""
+    """Whether a share observed in `rows` rows is significantly above `limit` (Chernoff's bound)."""
     return share > limit and rows * _divergence(share, limit) > _SURPRISE
 
 
@@ -120,7 +120,7 @@ def _divergence(share: float, other: float) -> float:
 
 
 def _independent(usual: Usual, rows: int) -> float:
-    """Rows count for less in a column that keeps its value for long, as a month's number does."""
+    """The effective sample size: below `rows` if the column rarely changes, like a month."""
     return rows * usual.changes / max(usual.rows - usual.empty, 1)
 
 
@@ -144,7 +144,8 @@ def _unit(usual: Usual, values: np.ndarray) -> Findings:
         return
     least, most = usual.sizes or (0, _FROM_ZERO / _UNIT_FACTOR)
     if count < FEWEST_FOR_SIZE:
-        # A few values may be any of the past's, but none of those was a fraction of a whole one.
+        # A small sample may come from anywhere in the past range, so widen the limits. Only an
+        # integer column keeps a lower limit, since it never held a fraction.
         least, most = min(least, usual.whole), max(most, *map(abs, usual.span))
         sizes = np.abs(values)
         if sizes.max() <= _UNIT_FACTOR * most and sizes.max() >= least / _UNIT_FACTOR:
@@ -170,7 +171,7 @@ def _far(
         far |= is_out & np.isin(values, codes_among(values))
     if not far.any():
         return
-    # A long tail gives a far value now and then, but rarely two, and never a code.
+    # A heavy tail gives an occasional outlier, but rarely two, and never a sentinel such as 9999.
     are_many = far.mean() >= share and (not share or far.sum() >= min(2, len(values)))
     if are_many or (is_target and (turns_negative[far].any() or are_nines(values[far]).any())):
         example = values[far][beyond[far].argmax()]
@@ -229,7 +230,7 @@ def _new_categories(usual: Usual, column: Column) -> Findings:
 
 
 def _class_findings(reference: Reference, y: np.ndarray, classes: Sequence[str]) -> Findings:
-    """Among the classes that are known, so that a new one takes no share from them."""
+    """Flag shifts in class shares. Only known classes count, so a new one does not dilute them."""
     counts = dict(zip(classes, np.bincount(y, minlength=len(classes)).tolist(), strict=True))
     known = {name: share for name, share in reference.classes.items() if share.count}
     rows, before = sum(counts[name] for name in known), sum(s.count for s in known.values())

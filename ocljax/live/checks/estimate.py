@@ -18,11 +18,12 @@ _TELLING_POINTS, _DOUBT = 0.1, 0.12
 def estimate(
     known: Evidence, probabilities: np.ndarray, misses: Sequence[float]
 ) -> Estimate | None:
-    """The share of rows above the confidence below which as many `known` rows lie as are wrong.
+    """Estimate the accuracy on unlabelled rows as the share above a confidence threshold.
 
-    Under drift that share moves by ten points for no reason. So the estimate leaves the usual
-    accuracy only where the share is further off than that. The `misses` on the latest batches,
-    known since their labels came, then shift it and widen its interval.
+    The threshold is set so that as many `known` rows fall below it as are misclassified. Under
+    drift that share can move by ten points with no change in accuracy, so the estimate departs from
+    the usual accuracy only for larger moves. `misses`, the estimate's errors on recent batches
+    whose labels have since arrived, correct its bias and widen its interval.
     """
     if known.probabilities is None or len(known) < _FEWEST_ROWS or not len(probabilities):
         return None
@@ -58,7 +59,7 @@ def estimate(
 
 
 def with_scores(reference: Reference, earlier: Evidence, online: Evidence) -> Reference:
-    """Now that the labels are here: how the batch was served, and how far off `monitor` was."""
+    """Add a labelled batch's `disorder`, and its accuracy estimate's error, to `reference`."""
     if len(online) < _FEWEST_FOR_A_MISS:
         return reference
     reference = reference.but(disorders=(*reference.disorders, online.disorder()[0])[-MISSES:])

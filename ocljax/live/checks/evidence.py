@@ -1,4 +1,4 @@
-"""A model's predictions for labelled rows, and how sure their score is."""
+"""A model's predictions for labelled rows, with their scores and standard errors."""
 
 from dataclasses import dataclass, replace
 
@@ -19,7 +19,7 @@ _RESAMPLES = 100
 
 
 def gate_metric(config: Config, dataset: Dataset) -> Metric:
-    """Pearson r would miss a model that is wrong by a factor, so a regression is held to MAE."""
+    """The gate's metric. A regression defaults to MAE, as Pearson r misses errors of scale."""
     if dataset.task.is_regression and not (config.metric and config.metric.function):
         return METRICS["mae"]
     return metric_on(config, dataset)[0]
@@ -32,7 +32,7 @@ def shortfall(metric: Metric, score: float, reference: float) -> float:
 
 @dataclass(frozen=True)
 class Evidence:
-    """`logits` is shaped `[rows, classes]`, and is None in a regression."""
+    """Predictions with their labels. `logits` is `[rows, classes]`, or None in a regression."""
 
     predicted: np.ndarray
     actual: np.ndarray
@@ -64,7 +64,7 @@ class Evidence:
         return {str(metric): self._value(metric) for metric in (*usual, self.metric)}
 
     def resampled(self) -> np.ndarray:
-        """The score on bootstrap samples. Equally many rows get the same ones, so these pair up."""
+        """Bootstrap scores, from a fixed seed so that two models on the same rows are paired."""
         random = np.random.default_rng(0)
         draws = (random.integers(len(self), size=len(self)) for _ in range(_RESAMPLES))
         return np.array([self.take(rows).score for rows in draws], float)
@@ -82,7 +82,7 @@ class Evidence:
         return np.abs(gaps) if self.task.is_regression else (gaps != 0).astype(float)
 
     def tamed(self, like: "Evidence") -> "Evidence":
-        """With no error of a regression larger than nine tenths of those of `like`."""
+        """A copy with regression errors clipped to the 90th percentile of `like`'s errors."""
         if not self.task.is_regression or not len(like):
             return self
         limit = np.quantile(like.errors(), 0.9)
@@ -90,9 +90,9 @@ class Evidence:
         return replace(self, actual=self.predicted + gaps)
 
     def edge(self) -> tuple[float, float]:
-        """What the model gains over its score with the labels shuffled, and its standard error.
+        """The model's gain over its score on shuffled labels, and that gain's standard error.
 
-        In a regression that is Pearson r, as labels in a new unit are still related to their rows.
+        A regression uses Pearson r, since labels in a new unit are still related to their rows.
         """
         if self.task.is_regression:
             p, a = (values - values.mean() for values in (self.predicted, self.actual))
@@ -105,8 +105,8 @@ class Evidence:
     def disorder(self) -> tuple[float, float]:
         """The error rate, or one minus Spearman's correlation, and its standard error.
 
-        Growth or a season changes the targets' level, which leaves their ranks alone. Targets on
-        the wrong rows raise it by about their share.
+        Growth or a season changes the targets' level but not their ranks. Targets joined to the
+        wrong rows raise this measure by about their share of the rows.
         """
         gaps = self.errors()
         if self.task.is_regression:
@@ -132,7 +132,7 @@ def evidence_of(
     task: Task,
     metric: Metric,
 ) -> Evidence:
-    """`outputs` are those of the rows `ids`: logits, or a column in the target's own units."""
+    """Build `Evidence` for the rows `ids` from their logits, or values in the target's units."""
     weight = None if weights is None else weights[ids]
     if task.is_regression:
         return Evidence(outputs[:, 0], y[ids], None, task, metric, weight)
@@ -140,13 +140,13 @@ def evidence_of(
 
 
 def spread_of(resampled: np.ndarray) -> float:
-    """A standard error, from the samples on which the score is defined."""
+    """The standard error from bootstrap scores, ignoring undefined ones."""
     defined = resampled[np.isfinite(resampled)]
     return float(defined.std()) if len(defined) else 0.0
 
 
 class Scorer:
-    """A model on a data set. It predicts each row once, however many checks ask for it."""
+    """Scores a model on rows of a data set, caching outputs so that each row is predicted once."""
 
     def __init__(self, network: Network, dataset: Dataset) -> None:
         self.network, self.dataset = network, dataset
@@ -154,7 +154,7 @@ class Scorer:
         self._outputs: dict[int, np.ndarray] = {}
 
     def on(self, *parts: np.ndarray) -> Evidence:
-        """For those of the rows in `parts` that have a label."""
+        """The model's predictions for the labelled rows among the id arrays `parts`."""
         network, y, task = self.network, self.dataset.y, self.dataset.task
         ids = np.concatenate([np.zeros(0, int), *parts])
         ids = ids[~np.isnan(y[ids])]
@@ -165,7 +165,7 @@ class Scorer:
         outputs = outputs.reshape(len(ids), network.classes or 1)
         if task.is_regression:
             outputs = network.decide(outputs)[:, None]
-        # A model gives no chance to a class that came after it.
+        # Classes added after this model was trained get zero probability.
         newer = ((0, 0), (0, task.outputs - outputs.shape[1]))
         outputs = np.pad(outputs, newer, constant_values=-np.inf)
         return evidence_of(outputs, ids, y, self.dataset.weights, task, self._metric)

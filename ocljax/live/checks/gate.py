@@ -17,7 +17,7 @@ CLEARLY = 3
 """Standard errors. Each update makes several checks, so two would fail too many by chance."""
 
 _TELLING_POINTS = 0.1
-# On a large set the sampling noise is less than what training twice would change.
+# Minimum tolerances: on a large set, sampling noise is less than the noise of training itself.
 _LEAST_POINTS, _LEAST_SHARE = 0.02, 0.05
 _DRIFT_POINTS, _DRIFT_SHARE = 0.1, 0.75
 _ROWS_OF_A_CLASS, _LEAST_RECALL, _FEWEST_HITS = 50, 0.25, 4
@@ -40,7 +40,7 @@ class Pair:
         )
 
     def flips(self) -> Flips:
-        """In a regression, a row is right within twice the serving model's MAE."""
+        """Count negative flips. A regression's row is right if within twice the serving MAE."""
         before, after = self.serving.errors(), self.candidate.errors()
         limit = 2 * before.mean() if self.serving.task.is_regression else 0
         return Flips(count=int(((before <= limit) & ~(after <= limit)).sum()), rows=len(before))
@@ -54,11 +54,11 @@ def score_check(
     tolerance: float | None,
     newest: Pair | None = None,
 ) -> list[Check]:
-    """The candidate against `version`. A set on which that has no score gives no check.
+    """Check the candidate's score against `version`'s. Empty if that version's is undefined.
 
     Args:
-        trusted: That version on rows from before this batch, which say how large an error is.
-        newest: The batch's own rows, if they are among the pair's.
+        trusted: That version's predictions on earlier rows, which set the scale of a usual error.
+        newest: Both models on the batch's own rows, if `pair` includes those rows.
     """
     reference, score, metric = pair.serving.score, pair.candidate.score, pair.serving.metric
     if reference is None:
@@ -84,10 +84,10 @@ def score_check(
 
 
 def _tolerance(pair: Pair, trusted: Evidence) -> float:
-    """From the noise of the two models' difference on the same rows.
+    """The default tolerance, from the bootstrap noise of the two models' paired difference.
 
-    A wild target adds the same to both errors, so it cannot widen that. A wild candidate could, so
-    the noise counts only up to that of the reference's own score, with its largest errors cut.
+    An outlying target adds the same to both errors, so it cannot inflate that noise. An erratic
+    candidate could, so the noise is capped at that of the reference's score with clipped errors.
     """
     own = pair.serving.tamed(trusted if len(trusted) else pair.serving).mark(0)
     if own is None:
@@ -98,7 +98,7 @@ def _tolerance(pair: Pair, trusted: Evidence) -> float:
 
 
 def rows_of_each_class(y: np.ndarray, *parts: np.ndarray) -> np.ndarray:
-    """Up to 50 of each, from the earlier `parts` first. A rare class has too few held-out rows."""
+    """Up to 50 row ids per class, earlier `parts` first, as a rare class has few held-out rows."""
     ids = np.concatenate(parts)
     ids = ids[~np.isnan(y[ids])]
     ids = ids[np.argsort(y[ids], kind="stable")]
@@ -106,7 +106,10 @@ def rows_of_each_class(y: np.ndarray, *parts: np.ndarray) -> np.ndarray:
 
 
 def lost_classes(pair: Pair, classes: Sequence[str]) -> list[LostClass]:
-    """Those whose recall falls by half and by 25 points, surely (McNemar's test) or to nothing."""
+    """The classes whose recall falls by half and by 25 points under the candidate.
+
+    The fall must be significant by McNemar's test, or else go to zero.
+    """
     actual = pair.serving.actual
     was, now = (each.errors() == 0 for each in (pair.serving, pair.candidate))
     rows, before, after, changed = (
@@ -141,7 +144,10 @@ def reason(check: Check, metric: str) -> str:
 
 
 def shift_warning(online: Evidence, earlier: tuple[float, ...]) -> str | None:
-    """Far outside is by half the range's width, three standard errors, and a telling amount."""
+    """Return a warning if the online score is far worse than all the `earlier` ones.
+
+    The gap must exceed half their range, three standard errors, and a minimum effect size.
+    """
     mark = online.mark(0)
     if mark is None or not earlier:
         return None

@@ -68,15 +68,15 @@ def label_problem(
     served: Sequence[float],
     tolerance: float | None,
 ) -> str | None:
-    """What is wrong with the labels, in a sentence.
+    """Return a message if the batch's labels seem reversed, rescaled or noisy, or else None.
 
     Args:
         past: The serving model on each earlier batch's held-out rows, oldest first.
-        last: The same on the whole of the batch before, which shows its level best.
+        last: The serving model on the whole previous batch, the best guide to the targets' level.
         whole: The serving model on this batch.
         new: The candidate on this batch's held-out rows.
-        served: The `disorder` of the predictions that the latest batches were served.
-        tolerance: A loss that the user allows on recent rows. No smaller one is a problem.
+        served: The `Evidence.disorder` of the predictions served for each recent batch.
+        tolerance: The drop in score that the user allows on recent rows. Smaller drops pass.
     """
     if not whole.task.is_regression:
         # No model can be expected to know a new class.
@@ -103,7 +103,7 @@ def _reversed(last: Evidence, whole: Evidence) -> str | None:
 
 
 def _rescaled(last: Evidence, whole: Evidence) -> str | None:
-    """The targets' level has jumped, and the features do not explain it, as they would a season."""
+    """Detect a jump in the targets' level that, unlike a season, the features do not explain."""
     if not whole.task.is_regression:
         return None
     before, now, expected_before, expected = (
@@ -113,11 +113,11 @@ def _rescaled(last: Evidence, whole: Evidence) -> str | None:
         return None
     jump = np.log(now.mean() / before.mean())
     unexplained = jump - np.log(expected.mean() / expected_before.mean())
-    # What the features explain is no noise, however far apart a panel's series lie.
+    # Measure noise on the residuals, so that differences between a panel's series do not count.
     pairs = (before, expected_before), (now, expected)
     noise = np.sqrt(sum((a / a.mean() - b / b.mean()).var() / len(a) for a, b in pairs))
     least = max(np.log(_LEVEL_FACTOR), CLEARLY * noise)
-    # A season may hide most of the jump, so a model that still ranks the rows well is believed.
+    # A season may mask most of the jump, so trust the predictions if they still rank the rows well.
     ranks_well = whole.disorder()[0] <= last.disorder()[0] + _LEAST_DISORDER
     is_hidden = ranks_well and abs(unexplained) > max(np.log(_LONE_FACTOR), least)
     is_hidden = is_hidden and jump * np.sign(unexplained) > np.log(_HIDDEN_FACTOR)
@@ -132,18 +132,18 @@ def _rescaled(last: Evidence, whole: Evidence) -> str | None:
 def _noisy(
     past: Sequence[Evidence], whole: Evidence, new: Evidence, served: Sequence[float]
 ) -> str | None:
-    """Drift puts the serving model off too, but the candidate learns it. Noise it cannot learn."""
+    """Detect label noise: unlike drift, it defeats the candidate as well as the serving model."""
     if len(new) < _FEWEST_HELD_OUT:
         return None
     usual, usual_noise = max(each.disorder() for each in past)
-    # Few batches show little of how much honest ones vary.
+    # Allow more when there are few past batches, since they understate the normal variation.
     factor = _DISORDER_FACTOR + 0.5 / len(past)
     limit = max(factor * usual, usual + _LEAST_DISORDER)
     (now, noise), (after, _) = whole.disorder(), new.disorder()
     if now <= limit or now - usual <= CLEARLY * np.hypot(noise, usual_noise):
         return None
-    # Labels that have slipped by a few rows can be learned too, but the break is far greater than
-    # any season's. It takes a few batches to know how great those are.
+    # Labels shifted by a few rows can be learned too, but raise the disorder far more than a season
+    # does. That test needs a few served batches, to know the seasonal range.
     is_learned = after <= limit or now - after > _LEARNED_SHARE * (now - usual)
     if is_learned and (len(served) < _FEWEST_SERVED or now - max(served) <= _BREAK):
         return None

@@ -1,4 +1,4 @@
-"""What the rows that a version has learned from were like, for later batches to be held to."""
+"""Statistics of the rows that a version has learned from, to compare later batches with."""
 
 import contextlib
 from collections.abc import Sequence
@@ -25,17 +25,17 @@ _LATEST = 48
 
 
 class Usual(Record):
-    """One column's past.
+    """Summary statistics of one column's past values.
 
     Attributes:
         empty: How many of its `rows` were empty. `lately_empty` is that share of the latest rows.
         changes: How often a value differed from the one before it. A month's number rarely does.
-        commonest: The greatest share that one value had of any stretch of rows.
-        span: The least and greatest number, other than wild ones. `core` is without the outer 1%.
-        sizes: The least and greatest `size_of` a stretch of rows.
-        codes: Far numbers that repeat, and that the user has let in.
+        commonest: The highest share that a single value had in any chunk of consecutive rows.
+        span: The minimum and maximum, without outliers. `core` also drops the outer 1% at each end.
+        sizes: The minimum and maximum of `size_of` over chunks of consecutive rows.
+        codes: Sentinel values: outliers that repeat, in batches that were accepted.
         known: Its categories, the latest and commonest first.
-        novel: The share of a batch that is expected to be in none of them.
+        novel: The expected share of a batch's values that are not in `known`.
     """
 
     rows: int = 0
@@ -52,11 +52,11 @@ class Usual(Record):
     novel: float = 0
 
     def beyond(self, values: np.ndarray) -> np.ndarray:
-        """How far outside the span each is, in its widths. A constant has none to measure in."""
+        """Each value's distance outside `span`, in span widths. Zeros for a constant column."""
         low, high = self.span or (0, 0)
         if low == high:
             return np.zeros(len(values))
-        # The next whole number, such as next year's, is no distance.
+        # In an integer column the next integer, such as next year, counts as inside.
         distance = (np.maximum(low - values, values - high) - self.whole) / (high - low)
         return np.where(np.isin(values, self.codes), 0, distance) if self.codes else distance
 
@@ -68,7 +68,7 @@ class Usual(Record):
 
 
 class Share(Record):
-    """A class's `count`, and the lowest and highest share that a stretch of rows surely reached."""
+    """A class's `count`, and its lowest and highest share in a chunk of rows, net of noise."""
 
     count: int = 0
     lowest: float = 1
@@ -76,11 +76,11 @@ class Share(Record):
 
 
 class Reference(Record):
-    """`versions/N/reference.json`.
+    """The statistics of a version's inputs and targets, stored as `versions/N/reference.json`.
 
     Attributes:
         misses: The latest errors of the estimated accuracy.
-        disorders: The `Evidence.disorder` of the predictions that the latest batches were served.
+        disorders: The `Evidence.disorder` of the predictions served for each recent batch.
     """
 
     format: Literal[1] = 1
@@ -117,12 +117,12 @@ class Reference(Record):
 
 
 def load_reference(folder: StateFolder, version: Version) -> Reference:
-    """From its file, or from the version's batches if it has no sound one."""
+    """Read a version's reference, or rebuild it from its batches if the file is lost or damaged."""
     with contextlib.suppress(InputError):
         return folder.record(Reference, _name(version))
     reference = with_batches(Reference(), folder, version, version.periods[:1])
     for batch in (*version.periods[1:][-_LATEST:], *version.labels[-_LATEST:]):
-        # Training needs no batch that has left the window, so its loss must stop nothing.
+        # Skip a damaged batch: once it has left the training window, losing it must not be fatal.
         with contextlib.suppress(InputError):
             reference = with_batches(reference, folder, version, [batch])
     return reference
@@ -135,7 +135,7 @@ def save_reference(folder: StateFolder, version: Version, reference: Reference) 
 def with_batches(
     reference: Reference, folder: StateFolder, version: Version, batches: Sequence[int]
 ) -> Reference:
-    """The reference once `version` has learned from them."""
+    """Return `reference` updated with the inputs and targets of `batches`."""
     for batch in batches:
         if folder.state.batches[batch].kind == "rows":
             reference = reference.with_inputs(read_columns(folder, batch, version.encoder))
@@ -149,7 +149,7 @@ def _name(version: Version) -> str:
 
 
 def size_of(values: np.ndarray) -> float:
-    """A size that a change of unit multiplies, and that neither zeros nor a few wild cells move."""
+    """A robust scale: the 75th percentile of the nonzero magnitudes."""
     return float(np.quantile(np.abs(values[values != 0]), 0.75))
 
 
@@ -160,12 +160,12 @@ def commonest_of(values: np.ndarray) -> tuple[float, float]:
 
 
 def codes_among(values: np.ndarray) -> np.ndarray:
-    """Values that stand apart from the others and repeat, as a code for no value does."""
+    """Outliers that occur at least three times, as a sentinel for a missing value does."""
     return np.array([far for far in wild.outliers(values) if (values == far).sum() >= 3])
 
 
 def _stretches(values: np.ndarray) -> list[np.ndarray]:
-    """A long batch may hold several seasons, and each of them is usual."""
+    """Split values into consecutive chunks, so that each season in a long batch counts as usual."""
     return np.array_split(values, max(1, min(_STRETCHES, len(values) // _STRETCH_ROWS)))
 
 
@@ -193,18 +193,18 @@ def _with_categories(usual: Usual, column: Column) -> Usual:
     assert column.keys is not None
     counts = np.bincount(column.filled.astype(int), minlength=len(column.keys))
     order = np.argsort(-counts, kind="stable")
-    # Good and Turing: the next row is new about as often as one of these rows is alone.
+    # Good-Turing estimate: the chance of a new category is about the share of singletons.
     novel = (counts[order[:_MOST_KNOWN]] == 1).sum() + counts[order[_MOST_KNOWN:]].sum()
     share = float(usual.unseen(column).mean() if usual.known else novel / counts.sum())
     known = dict.fromkeys([*(column.keys[index] for index in order), *usual.known])
-    # A few rows say little of the share, so they move it little.
+    # A small batch gives a noisy share, so it gets less weight.
     weight = min(1, counts.sum() / _STRETCH_ROWS) if usual.known else 1
     share = float(usual.novel + weight * (share - usual.novel))
     return usual.but(known=tuple(known)[:_MOST_KNOWN], novel=share)
 
 
 def _with_numbers(usual: Usual, values: np.ndarray, is_target: bool) -> Usual:
-    """Wild values stay out, so that a batch which was let in does not excuse the next."""
+    """Update the numeric ranges without outliers, so that one accepted batch excuses no other."""
     codes = codes_among(values)
     if usual.span is None or not is_target:
         usual = usual.but(

@@ -1,4 +1,4 @@
-"""All of the checks of one update: of the batch, and of the candidate that came of it."""
+"""Runs all of an update's checks, on the batch and on the candidate trained on it."""
 
 import contextlib
 import functools
@@ -31,7 +31,7 @@ _FEWEST_OF_THE_FIRST = 100
 
 @dataclass(frozen=True)
 class Trial:
-    """The serving model and the candidate, on the rows of the version that would come of `batches`.
+    """Compares the serving model with the candidate trained on `batches`, on its version's rows.
 
     Attributes:
         candidate: None if its training diverged.
@@ -47,7 +47,7 @@ class Trial:
     candidate: Scorer | None
 
     def judged(self, event: Event) -> Event:
-        """A bad batch makes a bad candidate, so the batch is judged first."""
+        """Return `event` with the checks' results. If both fail, the batch takes the blame."""
         alarms = self._batch_alarms()
         if self.version.encoder.inputs.kind != "table" and self._whole.score is not None:
             # A new topic or camera that the model still copes with is drift, and is to be learned.
@@ -98,18 +98,24 @@ class Trial:
 
     @functools.cached_property
     def _heldout(self) -> list[np.ndarray]:
-        """By period, without the batch's own. Period 0 may be years, and counts as one batch."""
+        """The held-out ids by period, without the batch's own.
+
+        Period 0 may span years, so it is cut to about a batch's worth.
+        """
         each = [np.setdiff1d(ids, self._new) for ids in self.rows.dataset.split.heldout]
         return [each[0][-max(len(self._new), _FEWEST_OF_THE_FIRST) :], *each[1:]]
 
     @property
     def _window(self) -> list[np.ndarray]:
-        """Those that the candidate has not been trained on."""
+        """The held-out ids, by period, that the candidate has not been trained on."""
         return self._window_before(len(self.version.periods))
 
     @property
     def _past(self) -> list[np.ndarray]:
-        """Those that the serving model has not. It is a period behind, unless labels came alone."""
+        """The held-out ids, by period, that the serving model has not been trained on.
+
+        That model is one period behind the candidate, unless the batch has only late labels.
+        """
         if self.folder.state.batches[self.batches[0]].kind == "labels":
             return self._window
         return self._window_before(len(self.version.periods) - 1)
@@ -118,7 +124,7 @@ class Trial:
         return self._heldout[:period][-self.settings.config.protocol["window"] :]
 
     def _batch_alarms(self) -> list[Alarm]:
-        """Those that need no model."""
+        """The alarms about the batch's inputs and targets, which need no model."""
         dataset, batch, alarms = self.rows.dataset, self.batches[0], []
         encoder = dataset.encoder or self.version.encoder
         if self.folder.state.batches[batch].kind == "rows":
@@ -126,8 +132,8 @@ class Trial:
             alarms = input_alarms(self.reference, columns, self.version.encoder)
         ids = self.rows.labelled_by(self.batches)
         if dataset.classes and self.version.labels:
-            # One class's labels may come sooner than another's, so only those that are learned from
-            # now are held to the usual shares.
+            # One class's labels may arrive sooner than another's, so check the class shares only on
+            # the labels that this update learns from.
             ids = np.append(dataset.split.train[-1], dataset.split.heldout[-1])
         alarms += target_alarms(self.reference, dataset.y[ids], encoder)
         return checked(alarms, self.settings.live, encoder)
@@ -190,7 +196,7 @@ class Trial:
         return checked(found, live, encoder)
 
     def _last(self) -> Evidence:
-        """The serving model on the latest labels before the batch's, and about as many."""
+        """The serving model on the latest earlier labelled rows, about as many as the batch has."""
         ids = np.setdiff1d(
             np.flatnonzero(~np.isnan(self.rows.dataset.y)), self.rows.labelled_by(self.batches)
         )
@@ -220,7 +226,7 @@ class Trial:
 
 
 def lasting_batches(folder: StateFolder, event: Event) -> list[StoredBatch]:
-    """The batches held just before this event's, and for a like reason, if enough were."""
+    """The batches held back just before this event's for a similar reason, if enough were held."""
     assert event.batch is not None
     stored, version = folder.state.batches, folder.version()
     kind, latest = stored[event.batch].kind, dict[int, Event]()

@@ -46,14 +46,14 @@ def take_labels(
 
 
 def _as_stored(ids: pd.Series, stored: pd.Series) -> pd.Series:
-    """A data frame saves 17 as 17.0 if its column has a gap. That alone is the same id."""
+    """Respell ids as they are stored: pandas writes 17 as 17.0 in a column with missing values."""
     bare, stored_bare = (s.str.replace(r"^([0-9]+)\.0$", r"\1", regex=True) for s in (ids, stored))
     twins = bare.map(dict(zip(stored_bare, stored, strict=True)))
     return ids.where(ids.isin(stored) | twins.isna() | twins.isin(ids), twins)
 
 
 def _stored_rows(folder: StateFolder, version: Version) -> pd.DataFrame:
-    """Each id's latest batch and row, and the label `held` for it."""
+    """Each id's latest batch and row, with its stored label in the column `held`."""
     numbers = [batch.number for batch in folder.state.batches if batch.kind == "rows"]
     rows = labelled_rows(folder, numbers, version.labels)
     rows = rows[rows["id"].notna()].drop_duplicates("id", keep="last")

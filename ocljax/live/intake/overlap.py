@@ -1,7 +1,7 @@
 """Finding a file's rows that are stored already, as most of a cumulative export's are.
 
-An id settles the matter. Without one, a row may honestly be like an earlier one, so a stored batch
-counts as overlapped only if the likeness is beyond chance.
+Rows are matched by id where there is one. Otherwise a new row may equal an earlier one by
+coincidence, so a stored batch counts as overlapping only if more rows match than chance explains.
 """
 
 import contextlib
@@ -21,18 +21,21 @@ _AGREEING_LABELS, _FEWEST_IN_A_RUN, _FEWEST_DISTINCT = 0.95, 10, 100
 
 @dataclass(frozen=True)
 class Overlap:
-    """`stored` has each one's `place` in the file, and its `batch`, `row` and `held` label."""
+    """A file's rows that are already stored.
+
+    `stored` has each row's `place` in the file, and its stored `batch`, `row` and label (`held`).
+    """
 
     stored: pd.DataFrame
     notes: list[str]
 
 
 def overlap(folder: StateFolder, version: Version, keys: Keys, rows: pd.DataFrame) -> Overlap:
-    """`rows` has the file's `id` and `label`."""
+    """Find which of a file's rows are already stored. `rows` has the file's `id` and `label`."""
     left = rows.assign(key=keys.inputs, time=keys.times, place=np.arange(len(rows)))
     left, stored, found = left.astype({"label": object}), dict[int, Keys](), []
     for batch in (batch.number for batch in folder.state.batches if batch.kind == "rows"):
-        # Training needs no batch that has left the window, so its loss must stop nothing.
+        # Skip a damaged batch: once it has left the training window, losing it must not be fatal.
         with contextlib.suppress(InputError):
             stored[batch] = read_keys(folder, batch, version.encoder)
     every_key = np.concatenate([keys.inputs[:0], *(each.inputs for each in stored.values())])
@@ -46,8 +49,8 @@ def overlap(folder: StateFolder, version: Version, keys: Keys, rows: pd.DataFram
             continue
         held = held.assign(key=stored[batch].inputs, time=stored[batch].times)
         pairs = _pairs(left, held, counts)
-        # A batch in quarantine may be sent again, corrected. Only if it comes whole and unchanged
-        # among other rows is it left where it is.
+        # A quarantined batch may be sent again with corrections, so its rows count as duplicates
+        # only if the whole batch comes unchanged among other rows.
         is_whole = len(pairs) == len(held) < len(left) and _are_unchanged(pairs).all()
         if version.has_learned(batch) or is_whole:
             found.append(pairs)
@@ -63,7 +66,7 @@ def _may_overlap(stored: Keys, new: Keys) -> bool:
 
 
 def _pairs(new: pd.DataFrame, held: pd.DataFrame, counts: pd.Series) -> pd.DataFrame:
-    """Each new row beside the stored one that it is. `counts` is how often each key is stored."""
+    """Match new rows to their duplicates in `held`. `counts` is how often each key is stored."""
     has_ids, has_times = (all(x[c].notna().any() for x in (new, held)) for c in ("id", "time"))
     held = held.rename(columns={"label": "held"}).assign(held_key=held["key"])
     same = ["time"] * has_times
@@ -87,7 +90,7 @@ def _pairs(new: pd.DataFrame, held: pd.DataFrame, counts: pd.Series) -> pd.DataF
 
 
 def _matched(new: pd.DataFrame, held: pd.DataFrame, on: list[str]) -> pd.DataFrame:
-    """One to one: a row that is stored twice accounts for two new ones."""
+    """Join on `on`, one to one: a row that is stored twice matches at most two new ones."""
     new, held = (x.assign(nth=x.groupby(on, dropna=False).cumcount()) for x in (new, held))
     return new.merge(held[[*on, "nth", "batch", "row", "held", "held_key"]], on=[*on, "nth"])
 
@@ -99,7 +102,7 @@ def _holds_in_order(new: pd.DataFrame, held: pd.DataFrame) -> bool:
 
 
 def _are_rare(pairs: pd.DataFrame, rows: int, counts: pd.Series) -> bool:
-    """Whether far more rows match a stored one of a kind than would by chance (Good and Turing)."""
+    """Whether far more rows match a unique stored row than the Good-Turing estimate expects."""
     found, twice = (pairs["key"].map(counts) == 1).sum(), (counts == 2).sum()
     if counts.max() == 1 and len(counts) >= _FEWEST_DISTINCT:
         return True

@@ -45,7 +45,7 @@ from ocljax.streams.split import split_rows
 
 
 def as_configured(encoder: Encoder, config: Config) -> Encoder:
-    """A later file may be ambiguous where the first was not, and the command then says how."""
+    """Apply the config's decimal, date order and encoding, since a later file may be ambiguous."""
     given = {name: value for name in SPELLINGS if (value := config.data.get(name))}
     return encoder.but(conventions=encoder.conventions.but(**given))
 
@@ -53,7 +53,7 @@ def as_configured(encoder: Encoder, config: Config) -> Encoder:
 def encoded(
     frame: Frame, encoder: Encoder, config: Config, how: Encoding
 ) -> tuple[HostRows, np.ndarray, Encoder, list[str]]:
-    """The inputs of the rows that can be read, those rows' numbers, the encoder and notes."""
+    """Encode a frame. Returns the readable rows' inputs, their indices, the encoder and notes."""
     if not isinstance(encoder.inputs, Images):
         rows, encoder = encoder.x(frame, tokenizer_for(config.model), how)
         return rows, np.arange(len(frame)), encoder, how.all_notes()
@@ -84,7 +84,7 @@ def label_notes(frame: Frame, encoder: Encoder, labels: pa.Array) -> list[str]:
 
 
 def read_ids(folder: StateFolder, frame: Frame, column: str | None) -> pa.Array:
-    """Null where a row has none. No id may name two rows."""
+    """Read each row's id, or null where it has none. Duplicate ids are refused."""
     if column is None or column not in frame:
         return pa.nulls(len(frame), pa.string())
     texts = frame.text(column).to_pylist()
@@ -103,7 +103,7 @@ def read_ids(folder: StateFolder, frame: Frame, column: str | None) -> pa.Array:
 def parts_of(
     period: int, known: np.ndarray, protected: np.ndarray | None, config: Config
 ) -> pa.Array:
-    """Each row's part, exactly as a backtest would choose it for that period."""
+    """Assign each row to train, held-out or the regression set, exactly as a backtest would."""
     count, holdout = len(known), config.data["holdout"]
     holdout = PERIOD_HOLDOUT if holdout is None else holdout
     # A stream needs a period after 0, which one more row supplies.
@@ -114,7 +114,8 @@ def parts_of(
         holdout,
         config.data["seed"],
     )
-    # A backtest has no use for period 0's rows without a label, but theirs may yet come.
+    # A backtest drops period 0's unlabelled rows. Here their labels may still come, so split them
+    # too.
     aside = np.random.default_rng(config.data["seed"]).random(count) < holdout
     parts = np.where(aside, "heldout", "train").astype(object)
     parts[split.train[period]], parts[split.heldout[period]] = "train", "heldout"
@@ -124,7 +125,7 @@ def parts_of(
 
 
 def content_of(frame: Frame, encoder: Encoder, x: HostRows, *columns: pa.Array) -> str:
-    """A fingerprint that no file name, extra column, or order of rows or columns changes."""
+    """Fingerprint a batch, ignoring its file name, extra columns, and row and column order."""
     cells = [column.to_pylist() for column in columns]
     if encoder.inputs.kind == "image":
         rows = (x[np.array([row])] for row in range(len(frame)))
@@ -167,7 +168,7 @@ def store_rows(
 
 
 def _serve(folder: StateFolder, config: Config, batch: int) -> None:
-    """Keep what the serving version makes of a stored batch."""
+    """Store the serving version's outputs for a batch, and any label-history features."""
     version = folder.version()
     if (history := version.encoder.history) and (past := load_past(folder, version)):
         x: Any = read_inputs(folder, [batch], version.encoder.but(history=None), learn=False)[0]
@@ -176,7 +177,7 @@ def _serve(folder: StateFolder, config: Config, batch: int) -> None:
 
 
 def batch_weights(frame: Frame, encoder: Encoder) -> dict[str, pa.Array]:
-    """Every row needs one, as its label may come later."""
+    """The batch's `weight` column, if any. Unlabelled rows need weights too, for late labels."""
     if encoder.weight is None:
         return {}
     return {"weight": pa.array(read_weights(frame, encoder.weight, encoder.conventions))}
@@ -185,13 +186,13 @@ def batch_weights(frame: Frame, encoder: Encoder) -> dict[str, pa.Array]:
 def store_labels(
     folder: StateFolder, frame: Frame, encoder: Encoder, found: pd.DataFrame
 ) -> StoredBatch | None:
-    """Of the `label` for each stored `batch` and `row`, those that are not `held` already."""
+    """Store as a batch the labels in `found` that differ from the stored (`held`) ones, if any."""
     found = found[found["label"].notna()].sort_values(["batch", "row"])
     fresh = found[found["label"].to_numpy(object) != found["held"].to_numpy(object)]
     if fresh.empty:
         return None
     rows = {name: pa.array(fresh[name].tolist()) for name in ("batch", "row", "label")}
-    # The same correction is new again once another has undone it.
+    # Hash the earlier label batches too, so that a correction that was undone can be sent again.
     content = repr([folder.version().labels, *(cells.to_pylist() for cells in rows.values())])
     batch = new_batch(folder, "labels", frame, fingerprint_of(content), rows["label"], encoder)
     if batch.number == len(folder.state.batches):

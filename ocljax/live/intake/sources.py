@@ -24,7 +24,7 @@ _AS_PYTHON = ("int64", "float64", "bool", "str", "datetime64[s]", "datetime64[us
 
 
 def read_source(source: Source, read: Callable[[Path], Frame]) -> Frame:
-    """`read` is for a path."""
+    """Convert any `Source` to a `Frame`, calling `read` if it is a path."""
     if isinstance(source, Frame):
         return source
     if isinstance(source, str | os.PathLike):
@@ -50,7 +50,7 @@ def read_source(source: Source, read: Callable[[Path], Frame]) -> Frame:
 def frame_of_pandas(rows: pd.DataFrame) -> Frame:
     if not len(rows):
         raise InputError("The data frame has no rows. Check how it was made.")
-    # Taking a few rows apart column by column costs more than predicting for them.
+    # Fast path for a few rows: converting column by column would cost more than the prediction.
     is_plain = all(kind.name in _AS_PYTHON for kind in set(rows.dtypes))
     if len(rows) > _FEW_ROWS or not is_plain or any(rows.index.names):
         return memory_frame(rows, _FRAME)
@@ -59,7 +59,7 @@ def frame_of_pandas(rows: pd.DataFrame) -> Frame:
 
 
 def read_batch(source: Source, encoder: Encoder, keeps_empty: bool = False) -> Frame:
-    """Rows that must have the model's inputs."""
+    """Read a batch, and check that it has the model's input columns."""
     frame = read_source(source, lambda path: encoder.read(path, keeps_empty))
     encoder.check_has_inputs(frame)
     return frame

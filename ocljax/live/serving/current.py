@@ -11,7 +11,7 @@ _KEPT = 4
 
 
 class Serving:
-    """The folder as last read, which is read again once its state changes, unless it is pinned."""
+    """Caches the folder and its predictors. Unless pinned, it reloads when the state changes."""
 
     def __init__(self, path: Path, pinned: bool) -> None:
         self._path, self._pinned = path, pinned
@@ -20,7 +20,7 @@ class Serving:
         self.refresh()
 
     def __reduce__(self) -> tuple[type, tuple[Path, bool]]:
-        """Another process gets the path, and reads the folder for itself."""
+        """Pickle only the path and `pinned`, so that another process reads the folder itself."""
         return Serving, (self._path, self._pinned)
 
     def refresh(self) -> StateFolder:
@@ -47,7 +47,7 @@ class Serving:
             return self._predictors[key]
 
     def _stamp_now(self) -> tuple[int, ...]:
-        """Each change replaces the file with a longer one."""
+        """The state file's inode, size and mtime. Each change replaces it with a longer file."""
         for name in (STATE, COPY):
             try:
                 found = (self._path / name).stat()

@@ -1,4 +1,4 @@
-"""`monitor`: what can be said of a batch without its labels."""
+"""`ocljax monitor`: alarms and an accuracy estimate for a batch without labels."""
 
 from ocljax.core.errors import InputError
 from ocljax.live.checks.estimate import confidence_alarms, estimate

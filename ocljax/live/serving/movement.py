@@ -11,12 +11,12 @@ from ocljax.live.storage.columns import BESIDE, TOKENS, Column, Columns
 from ocljax.results.display import readable
 
 _NAMED = 3
-_BY_CHANCE = 1.63  # Kolmogorov and Smirnov's bound at 1%, in units of the sampling error.
+_BY_CHANCE = 1.63  # The Kolmogorov-Smirnov critical value at 1%, in units of the sampling error.
 
 
 @dataclass(frozen=True)
 class Moved:
-    """`distance` is the largest change in a category's share, or in the share below any number."""
+    """A drifted column. `distance` is the largest change in a category's share, or in the CDF."""
 
     column: str
     distance: float
@@ -26,7 +26,7 @@ class Moved:
 def moved_columns(
     first: Columns, last: Columns, first_y: np.ndarray, last_y: np.ndarray, encoder: Encoder
 ) -> list[Moved]:
-    """The most moved first, the target among them, and none that is within sampling noise."""
+    """The three columns that drifted most beyond sampling noise, worst first. The target counts."""
     classes = encoder.target.classes and list(encoder.target.classes)
     pairs = {name: (first[name], last[name]) for name in first if name in last and name != TOKENS}
     pairs[encoder.target.name] = Column(first_y, classes or None), Column(last_y, classes or None)

@@ -43,7 +43,7 @@ from ocljax.live.storage.settings import Overrides, checked
 
 @dataclass(frozen=True)
 class Answers:
-    """The model's outputs for the `readable` rows of a batch, and what was noticed in it."""
+    """The model's outputs for a batch's `readable` rows, with any alarms and notes."""
 
     readable: np.ndarray
     outputs: np.ndarray
@@ -52,7 +52,7 @@ class Answers:
 
 
 class Predictor:
-    """The version that served when `folder` was read. Several threads may share it."""
+    """Predicts with the version that served when `folder` was read. Threads may share it."""
 
     def __init__(self, folder: StateFolder, overrides: Overrides) -> None:
         self.folder, self.version = folder, folder.version()
@@ -72,13 +72,13 @@ class Predictor:
 
     @property
     def network(self) -> Network:
-        """Once a batch has shown the shape of its inputs."""
+        """The model, which the first call of `answer` loads, as that needs the inputs' shape."""
         assert self._network
         return self._network
 
     def answer(self, frame: Frame, *, every_row: bool) -> Answers:
         config = self.settings.config
-        # Nothing is learned from a row, so no prediction depends on the rows beside it.
+        # Keep the encoder fixed, so that no prediction depends on the other rows in its batch.
         how = Encoding(learn=False, is_live=True)
         x, readable, encoder, notes = encoded(frame, self.encoder, config, how)
         rows = without_columns(x)
@@ -104,7 +104,7 @@ class Predictor:
         return Answers(readable, outputs, alarms, [*frame.notes, *notes, *self.notes])
 
     def predict(self, source: Source) -> pd.DataFrame:
-        """A row for each of the source's. `attrs` has the `version`, `notes` and `alarms`."""
+        """Return a row for each input row. `attrs` has the `version`, `notes` and `alarms`."""
         frame = read_batch(source, self.encoder, keeps_empty=True)
         classes = self.encoder.target.classes
         answers = self.answer(frame, every_row=True)
@@ -119,11 +119,11 @@ class Predictor:
             columns |= {f"probability_{name}": p for name, p in zip(classes, shares, strict=True)}
         if len(answers.readable) < len(frame):
             spread = pd.DataFrame(columns, index=answers.readable)
-            # A gap would turn whole numbers into floats.
+            # The NaN of an unreadable row would turn integer classes into floats.
             spread = spread.astype({"prediction": object} if classes else {})
             spread = spread.reindex(range(len(frame)))
             columns = {name: cells.array for name, cells in spread.items()}
-        # A folder of images has no order that its owner knows, so their paths name the rows.
+        # The user does not know the order in which a folder is read, so add each image's path.
         images = self.encoder.inputs.names if self.encoder.inputs.kind == "image" else []
         for name in (*images, self.settings.live.id):
             if name is not None and name in frame and name not in columns:
@@ -137,7 +137,7 @@ class Predictor:
         return table
 
     def predict_json(self, body: str | bytes, images: Path | None) -> dict[str, Any]:
-        """For a stranger's request. The only files that it opens are images within `images`."""
+        """Predict for an untrusted JSON request. It may open only images within `images`."""
         try:
             given = json.loads(body)
         except (ValueError, RecursionError):

@@ -25,7 +25,7 @@ from ocljax.live.storage.served import Served, outputs_of, read_keys, read_serve
 
 
 def served_evidence(folder: StateFolder, config: Config, rows: Retained, labels: int) -> Evidence:
-    """For the rows that got their labels from that batch. The first batch was never served."""
+    """The served predictions for the rows labelled by batch `labels`. Batch 0's rows have none."""
     dataset, ids = rows.dataset, rows.labelled_by([labels])
     assert dataset.encoder
     outputs, found = [np.zeros((0, dataset.task.outputs))], [ids[:0]]
@@ -40,7 +40,7 @@ def served_evidence(folder: StateFolder, config: Config, rows: Retained, labels:
 
 
 def _in_order(folder: StateFolder, served: Served, encoder: Encoder) -> np.ndarray:
-    """With a column for each of the encoder's classes. A version gave no chance to a later one."""
+    """The served outputs in the encoder's class order, with -inf for classes added since."""
     if (classes := encoder.target.classes) is None:
         return served.outputs
     own = pd.Index(folder.version(served.version).encoder.target.classes)
@@ -51,7 +51,7 @@ def _in_order(folder: StateFolder, served: Served, encoder: Encoder) -> np.ndarr
 
 @dataclass(frozen=True)
 class Record:
-    """Every stored row with its label, and the outputs that each batch was served."""
+    """Every stored row with its label, and the outputs that were served for each batch."""
 
     folder: StateFolder
     config: Config
@@ -66,7 +66,7 @@ class Record:
         config, version = stored_settings(folder).config, folder.version()
         found = {}
         for batch in (batch.number for batch in folder.state.batches[1:] if batch.kind == "rows"):
-            with contextlib.suppress(InputError):  # A lost batch only has no score.
+            with contextlib.suppress(InputError):  # A damaged batch just gets no score.
                 if len(labelled_rows(folder, [batch], ())) and (
                     own := read_served(folder, config, batch)
                 ):
@@ -91,7 +91,7 @@ class Record:
 
 
 def scored_history(folder: StateFolder) -> list[Event]:
-    """The history, in which each update has the score that its rows were served."""
+    """The history, with the scores of the served predictions added to each update."""
     events = folder.history()
     # The history must stay readable when batches are damaged.
     with contextlib.suppress(InputError):
@@ -132,7 +132,7 @@ def over_time(folder: StateFolder) -> dict[str, Any]:
 
 
 def _guessing_scores(record: Record) -> dict[int, float | None]:
-    """By the best of several rules, from the labels that had come before each batch."""
+    """Each batch's score under the best blind baseline, which guesses from earlier labels."""
     rows, names = record.rows, record.encoder.target.classes
     classes = None if names is None else len(names)
     source = rows["source"].to_numpy()
@@ -147,7 +147,7 @@ def _guessing_scores(record: Record) -> dict[int, float | None]:
 
 
 def _codes(record: Record) -> np.ndarray:
-    """Of a table's categories, shaped `[rows, columns]`."""
+    """The integer codes of a table's categorical columns, shaped `[rows, columns]`."""
     cells: dict[str, list[np.ndarray]] = {}
     for batch in (0, *record.served) if record.encoder.inputs.kind == "table" else ():
         for name, column in read_columns(record.folder, batch, record.encoder).items():

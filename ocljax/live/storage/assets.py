@@ -70,7 +70,7 @@ def stored_settings(folder: StateFolder, overrides: Overrides = None) -> Setting
 
 
 def _as_it_began(raw: dict[str, Any]) -> dict[str, Any]:
-    """A `tabular` from before format 4 lacks some settings, and must not get today's defaults."""
+    """Fill in settings that a `tabular` config from before format 4 lacks, with the old values."""
 
     def unpaced(method: dict[str, Any]) -> dict[str, Any]:
         base = {"base": unpaced(method["base"])} if isinstance(method.get("base"), dict) else {}
@@ -86,7 +86,7 @@ def _as_it_began(raw: dict[str, Any]) -> dict[str, Any]:
 
 
 def _copy_model_files(folder: StateFolder, model: Choice, source: str) -> str:
-    """Its config and tokenizer; and its tensors, if the versions hold only adapters of them."""
+    """Copy a model's config and tokenizer, and its base weights if versions hold only adapters."""
     place, revision = _TEXT if model.entry.tokenizer else _IMAGE, revision_of(model)
     files = pkgutil.resolve_name(model.entry.files)(source, revision)
     if is_adapted(model):

@@ -33,7 +33,7 @@ from ocljax.storage.arrays import write_rows
 
 
 def labels_of(y: np.ndarray, classes: Sequence[str] | None) -> pa.Array:
-    """Classes are stored by name, since each version may number them differently."""
+    """Convert targets for storage. Classes go by name, as versions may number them differently."""
     if classes is None:
         return pa.array(y, mask=np.isnan(y))
     return pa.array([None if np.isnan(v) else classes[int(v)] for v in y], pa.string())
@@ -64,7 +64,10 @@ def add_batch(folder: StateFolder, batch: StoredBatch, rows: dict[str, pa.Array]
 
 
 def read_rows(folder: StateFolder, batch: int) -> pa.Table:
-    """`id`, `part`, `label` and any `weight`; or for late labels `batch`, `row` and `label`."""
+    """A batch's table of `id`, `part`, `label` and any `weight`.
+
+    A batch of late labels has `batch`, `row` and `label` instead.
+    """
     return _read_table(folder, f"batches/{batch}/rows.parquet")
 
 
@@ -93,18 +96,18 @@ def labelled_rows(folder: StateFolder, batches: Sequence[int], late: Sequence[in
 
 
 def add_cells(folder: StateFolder, batch: int, frame: Frame, names: Sequence[str]) -> None:
-    """A table is kept as it was read, since each version has its own categories."""
+    """Store a table's raw cells, not encoded ones, since each version has its own categories."""
     _add_table(folder, f"batches/{batch}/cells.parquet", {name: frame[name] for name in names})
 
 
 def add_inputs(folder: StateFolder, batch: int, rows: int, chunks: Iterable[np.ndarray]) -> None:
-    """Token ids, pixels, or a frozen backbone's features, which are the same for every version."""
+    """Store token ids, pixels or a frozen backbone's features, which all versions share."""
     with folder.adding(f"batches/{batch}/inputs.npy") as file:
         write_rows(file, rows, chunks)
 
 
 def add_measures(folder: StateFolder, batch: int, x: HostRows, kind: str) -> None:
-    """The checks read these where only a frozen backbone's features are kept of the rows."""
+    """Store the raw inputs' `measures` for the checks, when only backbone features are kept."""
     folder.add_tensors(f"batches/{batch}/measures.safetensors", measures(x, kind))
 
 
@@ -167,16 +170,16 @@ def read_inputs(
 
 
 def add_history(folder: StateFolder, batch: int, columns: np.ndarray) -> None:
-    """What the rows were told of earlier labels on arrival, and are then trained with."""
+    """Store the label-history features that the rows had on arrival, for training to reuse."""
     folder.add_tensors(f"batches/{batch}/history.safetensors", {"columns": columns})
 
 
 def read_cells(
     folder: StateFolder, batches: Sequence[int], encoder: Encoder
 ) -> Iterator[tuple[Frame, Encoder]]:
-    """One frame for each run of batches that were written alike, with the encoder that reads it.
+    """Yield a frame and its encoder for each run of batches with one schema and conventions.
 
-    Encoding costs far more by the frame than by the row.
+    Batches are merged because the overhead of encoding a frame far exceeds the cost of a row.
     """
     stored = folder.state.batches
     each = (

@@ -1,4 +1,4 @@
-"""A batch as the columns that the checks read: a table's raw cells, or measures of other rows."""
+"""A batch as columns for the checks: a table's raw cells, or statistics of texts and images."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -37,7 +37,7 @@ Columns: TypeAlias = Mapping[str, Column]
 
 
 def table_columns(frame: Frame, encoder: Encoder) -> Columns:
-    """From the cells, since encoding hides what is empty, wild or new."""
+    """Read a table's columns from raw cells, as encoding hides gaps, outliers and new values."""
     assert isinstance(encoder.inputs, Features)
     columns = {}
     for feature in encoder.inputs.columns:
@@ -56,13 +56,13 @@ def table_columns(frame: Frame, encoder: Encoder) -> Columns:
 
 
 def columns_beside(frame: Frame, encoder: Encoder) -> Columns:
-    """Those that go with a text or an image, under names that no measure has."""
+    """The table columns beside a text or image, prefixed so as not to clash with `measures`."""
     columns = table_columns(frame, encoder.but(inputs=encoder.beside)) if encoder.beside else {}
     return {BESIDE + name: column for name, column in columns.items()}
 
 
 def measures(x: HostRows, kind: str) -> Arrays:
-    """Of a sample of texts' tokens, of images, or of a frozen backbone's `features`."""
+    """Drift statistics for a sample of rows of `kind` text, image or (backbone) features."""
     ids = np.linspace(0, x.shape[0] - 1, min(x.shape[0], _MEASURED_ROWS)).astype(int)
     if not len(ids):
         return {}
@@ -80,7 +80,7 @@ def measures(x: HostRows, kind: str) -> Arrays:
         parts = [_image_measures(x[chunk].astype(np.float32)) for chunk in chunks]
         return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
     features = x[ids].reshape(len(ids), -1).astype(float)
-    # Cosines, unlike a random generator's numbers, are the same under every release of NumPy.
+    # Project onto cosines, since NumPy's random numbers may change between releases.
     waves = np.cos(np.outer(np.arange(features.shape[1]) ** 2, np.arange(1, _DIRECTIONS + 1)))
     return {f"embedding {n}": values for n, values in enumerate(np.round(features @ waves, 3).T, 1)}
 

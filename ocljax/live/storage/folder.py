@@ -1,4 +1,4 @@
-"""A live model's folder. Files are added and never changed, and `state.json` makes them count."""
+"""A live model's folder. Files are only added, and are committed by a write of `state.json`."""
 
 import contextlib
 import hashlib
@@ -37,7 +37,7 @@ class StateFolder:
         return name in self.state.files
 
     def file(self, name: str) -> Path:
-        """A stored file, once it is known to be what was written."""
+        """The path of a stored file, after verifying its checksum."""
         path = self.path / name
         if name not in self._verified:
             if not (path.is_file() and digest(path) == self.state.files.get(name)):
@@ -71,7 +71,7 @@ class StateFolder:
         return load_tensors(self.file(name))
 
     def version(self, number: int | None = None) -> Version:
-        """By default, the one that serves."""
+        """Read version `number`'s record, by default the serving version's."""
         number = self.state.serving if number is None else number
         return self.record(Version, f"versions/{number}/version.json")
 
@@ -80,11 +80,11 @@ class StateFolder:
         return self.state.folds_ids or self.state.format == 1
 
     def has_weights(self, version: int) -> bool:
-        """Whether it has not been pruned."""
+        """Whether the version still has its weights, which `prune` removes."""
         return f"versions/{version}/weights.safetensors" in self
 
     def before_last_period(self, version: Version) -> Version | None:
-        """Its latest ancestor with fewer periods, if there is one."""
+        """The version's latest ancestor with fewer periods, if there is one."""
         count = len(version.periods)
         while version.parent is not None and len(version.periods) == count:
             version = self.version(version.parent)
@@ -109,20 +109,20 @@ class StateFolder:
         self.state = self.state.but(versions=version.number + 1)
 
     def commit(self, event: Event) -> Event:
-        """The one atomic step: before it the folder is as it was, and after it all is in place."""
+        """Record `event` and write the state: the one atomic step that applies a change."""
         self.state = self.state.but(serving=event.version, history=(*self.state.history, event))
         self.write_state()
         return event
 
     def write_state(self) -> None:
-        """The copy goes first, so that it is never behind."""
+        """Write `state.json` and its copy. The copy goes first, so that it is never behind."""
         text = self.state.model_dump_json(indent=1) + "\n"
         for name in (COPY, STATE):
             write_whole(self.path / name, text)
 
 
 def read_folder(path: Path) -> StateFolder:
-    """It takes no lock, as nothing that `state.json` names is ever changed."""
+    """Read a folder's state. No lock is needed, as no file that `state.json` names ever changes."""
     if not holds_model(path):
         raise InputError(
             f"{path} holds no live model. Check --state, or make one with `ocljax init`."
@@ -147,7 +147,7 @@ def read_folder(path: Path) -> StateFolder:
 
 
 def read_state(file: Path) -> State | None:
-    """None if it is missing or damaged."""
+    """Parse a state file, or return None if it is missing or damaged."""
     try:
         return State.model_validate(read_versioned(file, FORMAT))
     except NewerFormatError:
@@ -157,7 +157,7 @@ def read_state(file: Path) -> State | None:
 
 
 def holds_model(path: Path) -> bool:
-    """Also one that has lost its `state.json`."""
+    """Whether `path` holds a live model, even one that has lost its `state.json`."""
     if (path / STATE).is_file():
         return True
     return any(path.glob("versions/*/version.json")) and not (path / _UNFINISHED).exists()
@@ -165,7 +165,7 @@ def holds_model(path: Path) -> bool:
 
 @contextlib.contextmanager
 def holding(path: Path) -> Iterator[StateFolder]:
-    """Hold the folder. What is added and not committed is removed, now or by the next job."""
+    """Lock the folder. Files added but not committed are removed, on exit or by the next job."""
     read_folder(path)
     with locked(path):
         folder = read_folder(path)
@@ -178,7 +178,7 @@ def holding(path: Path) -> Iterator[StateFolder]:
 
 @contextlib.contextmanager
 def creating(path: Path) -> Iterator[StateFolder]:
-    """Hold a new or empty folder, or one whose `init` was cut short."""
+    """Lock a folder for `init`. It must be new, empty, or left by an interrupted `init`."""
     _refuse_if_used(path)
     with locked(path):
         _refuse_if_used(path)
@@ -211,14 +211,14 @@ def _clear(path: Path) -> None:
 
 
 def _uncommitted(path: Path, state: State) -> list[Path]:
-    """An update may add two batches: its rows and its late labels."""
+    """The paths that an interrupted update may leave: a version, and batches of rows and labels."""
     batches = (path / "batches" / str(len(state.batches) + n) for n in (0, 1))
     return [*batches, path / "versions" / str(state.versions)]
 
 
 def _remove_uncommitted(folder: StateFolder) -> None:
     path = folder.path
-    # A job that died between the two writes left a copy that names what is about to go.
+    # A job that died between the two writes left a copy that lists the files removed below.
     if not folder.notes and (path / COPY).exists():
         text = (path / STATE).read_bytes()
         if (path / COPY).read_bytes() != text:
@@ -226,7 +226,7 @@ def _remove_uncommitted(folder: StateFolder) -> None:
     for part in _uncommitted(path, folder.state):
         remove_tree(part)
     drafts = [path / _UNFINISHED, *path.glob(".state.*.tmp")]
-    if folder.state.format < FORMAT:  # What a migration added.
+    if folder.state.format < FORMAT:  # Remove the files of an uncommitted migration.
         added = path.glob("batches/*/*.safetensors")
         drafts += [file for file in added if file.relative_to(path).as_posix() not in folder]
     for draft in drafts:

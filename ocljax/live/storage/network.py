@@ -39,12 +39,12 @@ _BLOCK_NUMBERS, _MOST_ROWS = 2**19, 4096
 
 @dataclass(frozen=True)
 class Network:
-    """Weights with what it takes to apply them.
+    """A model's weights, with everything else needed to predict.
 
     Attributes:
         scaling: A target's mean and scale.
-        past: The labelled rows of which new rows are told.
-        band: What a regression's intervals follow from.
+        past: The labelled rows from which new rows' label-history features are computed.
+        band: The conformal state that gives a regression's prediction intervals.
     """
 
     config: Config
@@ -62,13 +62,13 @@ class Network:
     @functools.cached_property
     def _forward(self) -> Callable[[PyTree, np.ndarray, np.ndarray], jax.Array]:
         use_program_cache()
-        # Flat, the arguments cost a call far less than the model's settings as a tree would.
+        # Flatten once: passing the model's settings as a pytree would make each call far slower.
         own_rule = self.config.method if build_method(self.config.method).predict else None
         leaves, tree = jax.tree.flatten(jax.device_put((self.config.model, own_rule, self.weights)))
         return functools.partial(_apply, tree, Task(self.classes), leaves)
 
     def decide(self, outputs: np.ndarray) -> np.ndarray:
-        """Class numbers, or values in the target's own units."""
+        """Turn outputs into class indices, or into values in the target's own units."""
         if self.classes:
             return outputs.argmax(-1)
         values = Task(None, in_logs=self.config.in_logs).value(outputs)
@@ -131,7 +131,7 @@ def _served_like(config: Config, classes: Any, weights: Weights, x: HostRows) ->
 
 
 def store_backbone(folder: StateFolder, model: Choice, x: HostRows) -> None:
-    """A frozen backbone is the same in every version, so it is kept once."""
+    """Store a frozen backbone's weights once, since every version shares them."""
     weights = build_whole_model(model, 1).start(jax.random.key(0), x[np.arange(1)])
     folder.add_tensors(BACKBONE, by_name(weights))
 
@@ -163,7 +163,7 @@ def _chunks(rows: int, size: int) -> Iterator[np.ndarray]:
 
 
 def _in_batches(function: PyTree, x: HostRows, size: int) -> Iterator[np.ndarray]:
-    """Every batch is padded to one size, so that one program serves files of any length."""
+    """Apply `function` to `x` in batches padded to one size, so that it compiles only once."""
     size = min(size, _MOST_ROWS)
     # A table's batches are small, so several are encoded and started before any is waited for.
     together = max(_BLOCK_NUMBERS // (size * math.prod(x.shape[1:])), 1)

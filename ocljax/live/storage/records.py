@@ -29,7 +29,7 @@ class Alarm(Record):
 
 
 class Estimate(Record):
-    """A score on rows without labels, within `low` to `high`, and the `usual` one with labels."""
+    """An estimated score on unlabelled rows, its interval, and the `usual` labelled score."""
 
     metric: str = "accuracy"
     score: float
@@ -72,7 +72,10 @@ class Flips(Record):
 
 
 class LostClass(Record):
-    """A class of which the serving model gets `before` of `rows` right, the candidate `after`."""
+    """A class that the candidate has forgotten.
+
+    Of its `rows`, the serving model gets `before` right, and the candidate `after`.
+    """
 
     name: str
     rows: int
@@ -88,13 +91,14 @@ class Event(Record):
         metric: What `checks`, `recent` and `regression` are measured in.
         online: By metric, the scores of the version that served when the rows arrived. They are on
             a batch's training part, or on the rows that late labels are for.
-        served: In a history: the same on all of an update's `served_rows` that have a label now.
+        served: Set by `history`: those scores on the update's `served_rows` rows now labelled.
         adopted: Batches in quarantine that were learned with this one, as their change has lasted.
-        recent: With `regression`, the scores of the model that was trained, promoted or not.
-        reasons: Why the gate failed it, in sentences.
+        recent: The candidate's score on recent held-out rows, whether it was promoted or not.
+        regression: The candidate's score on the regression set.
+        reasons: Why the update failed the gate, in sentences.
         shift: Whether the online score fell far outside its recent range.
         alarms: What is wrong with the batch itself.
-        fault: What the `reasons` blame. A batch wants correcting, and a candidate other settings.
+        fault: What `reasons` blame: the batch (correct it) or the candidate (change the settings).
     """
 
     action: Action
@@ -152,10 +156,10 @@ class Version(Record):
     Attributes:
         periods: The batches of rows that it has learned from, as periods 0, 1 and so on.
         labels: The batches of late labels that apply to them, oldest first.
-        late_periods: For each of those, the period in which it came. Format 3 did not keep that.
+        late_periods: The period in which each of `labels` arrived. Absent in format 3.
         updates: The optimiser steps since the initial model.
-        best: The best regression-set score of this version and those that it came from.
-        online: The latest online scores on its way here.
+        best: The best regression-set score of this version and its ancestors.
+        online: The online scores of the latest updates that led to this version.
     """
 
     number: int
@@ -172,7 +176,7 @@ class Version(Record):
         return batch in self.periods or batch in self.labels
 
     def with_batches(self, batches: Sequence[StoredBatch], number: int) -> "Version":
-        """Its child of that number, before any training."""
+        """The record of child version `number`, with `batches` added, before any training."""
         child = self.but(number=number, parent=self.number)
         for batch in batches:
             settled = {key: value for key, value in batch.conventions if value is not None}
@@ -191,7 +195,7 @@ class State(Record):
 
     Attributes:
         files: The other files' SHA-256.
-        folds_ids: Whether ids are compared as labels are, since the folder began in format 1.
+        folds_ids: Whether ids are normalised like labels, as in folders created in format 1.
     """
 
     format: int = FORMAT

@@ -34,7 +34,7 @@ _REBUILT = "This entry was rebuilt from the folder, so its time and scores are l
 
 
 def recover(path: Path, config: ConfigSource | None) -> list[str]:
-    """No version or batch is removed, and the damaged file is kept as `state.damaged`."""
+    """Rebuild `state.json`, keeping the old one as `state.damaged` and every version and batch."""
     if not holds_model(path):
         read_folder(path)
     with locked(path):
@@ -72,7 +72,7 @@ def _given_config(path: Path, config: ConfigSource | None) -> State:
 
 
 def _adopt_files(folder: StateFolder) -> list[str]:
-    """Add what the folder holds beyond its state. The newest whole version then serves."""
+    """Add versions and batches that the state does not list. The newest intact one then serves."""
     path, state = folder.path, folder.state
     count = {part: _numbered(path / part) for part in ("versions", "batches")}
     numbers = range(state.versions, count["versions"])

@@ -30,7 +30,7 @@ _OLD_BATCHES = 32
 
 @dataclass(frozen=True)
 class Retained:
-    """A version's rows. Its data set has the encoder, with all that they add to it.
+    """A version's rows as a data set, whose encoder includes their new categories and classes.
 
     Attributes:
         dataset: A label is in the period in which it is learned from, which may be later than its
@@ -45,7 +45,7 @@ class Retained:
     own: np.ndarray
 
     def as_they_came(self) -> Dataset:
-        """With a period's own rows apart from the older ones that are learned from in it."""
+        """The data set, with older rows that a period learns from moved to `split.late`."""
         split = self.dataset.split
         late = [ids[self.own[ids] != period] for period, ids in enumerate(split.train)]
         own = [ids[self.own[ids] == period] for period, ids in enumerate(split.train)]
@@ -60,7 +60,7 @@ class Retained:
 def retained(
     folder: StateFolder, version: Version, config: Config, first: int | None = None
 ) -> Retained:
-    """The rows for learning from period `first` to the version's last, or else to judge by.
+    """Load the rows for training from period `first` on, or only for scoring if `first` is None.
 
     So that the cost does not grow with the model's age, periods that have left the window are
     empty, or a new sample of them is kept for a method that replays all history. A method that
@@ -74,7 +74,7 @@ def retained(
     if first is not None and (config.protocol["memory"] or method.has_row_ids):
         oldest, sampled = 0, old
     elif first is not None and "past" in method.pools:
-        # One from each stretch of the past, so that every season is there.
+        # Sample one period from each stretch of the past, so that every season is represented.
         stretches = np.array_split(old, _OLD_BATCHES)
         oldest, sampled = 0, np.array([random.choice(part) for part in stretches if len(part)], int)
     else:
@@ -92,7 +92,7 @@ def retained(
     due = np.where(np.isnan(y), NEVER, np.maximum(own, arrived))
     taught = settled(own, due, min(filter(None, version.late_periods.values()), default=NEVER))
     is_held = parts == "heldout"
-    # A row without a label is one of its own period's unlabelled rows. Period 0 has none.
+    # An unlabelled row stays in its own period, except in period 0, which has no unlabelled rows.
     periods = np.where(np.isnan(y) & ~is_held & (own > 0), own, taught)
     periods[is_held] = released(taught[is_held], window)
     is_protected = np.isin(parts, ("regression_train", "regression_test"))
@@ -108,7 +108,7 @@ def retained(
     rows = rows.iloc[kept].reset_index(drop=True)
     y, parts, periods, taught = y[kept], parts[kept], periods[kept], taught[kept]
     is_drawn = (periods >= oldest) | (periods == 0)
-    if 0 < len(sampled) < len(old):  # Period 0 keeps its share of the past.
+    if 0 < len(sampled) < len(old):  # Subsample period 0 at the same rate as the old periods.
         is_drawn &= (
             (periods > 0)
             | (np.arange(len(y)) == periods.argmin())

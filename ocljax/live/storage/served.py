@@ -1,4 +1,4 @@
-"""What is kept of a batch's arrival: each row's key and time, and the outputs it was served."""
+"""What is recorded when a batch arrives: each row's hash and time, and the outputs served."""
 
 import hashlib
 from typing import NamedTuple
@@ -21,11 +21,11 @@ _ODD = np.uint64(0x9E3779B97F4A7C15)
 
 
 class Keys(NamedTuple):
-    """For each row.
+    """Per-row values that identify rows which are sent again.
 
     Attributes:
-        inputs: A hash of its inputs, whatever the file's format.
-        times: Its time as a number, or NaN.
+        inputs: A hash of the row's inputs, whatever the file's format.
+        times: The row's time as a number, or NaN.
         dates: That time as seconds since 1970, if it is a date.
     """
 
@@ -42,7 +42,7 @@ class Served(NamedTuple):
 
 
 def keys_of(frame: Frame | None, encoder: Encoder, x: HostRows) -> Keys:
-    """`x` is read only if it holds texts or images."""
+    """Compute each row's hash and time. The values of `x` are read only for texts or images."""
 
     def hashed(content: bytes) -> int:
         return int.from_bytes(hashlib.blake2b(content, digest_size=8).digest())
@@ -82,7 +82,10 @@ def add_keys(folder: StateFolder, batch: int, keys: Keys) -> None:
 
 
 def read_keys(folder: StateFolder, batch: int, encoder: Encoder) -> Keys:
-    """Before format 4 they were not kept, and times only where the model read them."""
+    """Read a batch's keys, or recompute them for a folder from before format 4.
+
+    Such a folder has times only if the model used them as an input.
+    """
     if (name := f"batches/{batch}/keys.safetensors") in folder:
         return Keys(**folder.tensors(name))
     frame, encoder = (
@@ -104,7 +107,7 @@ def add_served(folder: StateFolder, batch: int, served: Served) -> None:
 
 
 def read_served(folder: StateFolder, config: Config, batch: int) -> Served | None:
-    """None for the first batch. Before format 4 it has to be found from the history."""
+    """The outputs served for a batch, or None for batch 0. Before format 4, they are recomputed."""
     if (name := f"batches/{batch}/served.safetensors") in folder:
         stored = folder.tensors(name)
         return Served(stored["outputs"], int(stored["version"]))

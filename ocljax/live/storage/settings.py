@@ -38,7 +38,7 @@ class Live:
         gate: Whether an update that scores worse is held back. One that diverges always is.
         regression_tolerance: The loss that is allowed on the regression set, in the gate's metric.
             By default it follows the set's sampling noise.
-        recent_tolerance: The same, on the held-out rows of the recent batches.
+        recent_tolerance: The loss that is allowed on the held-out rows of the recent batches.
         new_classes: Whether a label that was never seen becomes a class, or is refused.
         unchecked: Columns that raise no alarm, since they are meant to jump.
     """
@@ -64,7 +64,7 @@ class Settings:
 
 
 def checked(alarms: list[Alarm], live: Live, encoder: Encoder) -> list[Alarm]:
-    """The alarms that `live.unchecked` leaves."""
+    """Drop the alarms about columns in `live.unchecked`, and reject unknown names in that list."""
     for name in live.unchecked:
         if name not in (names := [*encoder.needed, encoder.target.name]):
             raise unknown("column in live.unchecked", name, names)
@@ -97,7 +97,7 @@ def read_settings(raw: Mapping[str, Any]) -> Settings:
 
 
 def adjusted(stored: Mapping[str, Any], overrides: Overrides) -> dict[str, Any]:
-    """The stored config with one command's changes, none of which reshapes what is stored."""
+    """Apply one command's overrides to the stored config, refusing keys that cannot change."""
     allowed = (*_ADJUSTABLE, *(f"method.{name}" for name in _ADJUSTABLE_IN_METHOD))
     for key in overrides or {}:
         if not any(f"{key}.".startswith(f"{prefix}.") for prefix in allowed):

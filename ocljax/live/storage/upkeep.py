@@ -15,7 +15,7 @@ _PRUNED = ("weights.safetensors", "method.safetensors", "reference.json")
 
 @contextlib.contextmanager
 def changing(path: Path) -> Iterator[StateFolder]:
-    """Hold the folder, in today's format. An older one migrates with its next change."""
+    """Lock the folder for a change, first migrating it if its format is old."""
     with holding(path) as folder:
         if folder.state.format < FORMAT:
             migrate(folder)
@@ -23,7 +23,7 @@ def changing(path: Path) -> Iterator[StateFolder]:
 
 
 def migrate(folder: StateFolder) -> None:
-    """Files are only added, so every earlier version still predicts as it did."""
+    """Upgrade a folder's format. Files are only added, so old versions predict as before."""
     # A damaged part must not stop a rollback away from it.
     for batch in (batch.number for batch in folder.state.batches if batch.kind == "rows"):
         with contextlib.suppress(InputError):
