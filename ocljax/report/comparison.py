@@ -51,7 +51,7 @@ class Comparison:
 
     @cached_property
     def ranked(self) -> list[Standing]:
-        """Those that can win: they have a score, and are not oracles."""
+        """The settings that can win: those that have a score and are not oracles."""
         needed = {self.ranked_by} if self.by_task else {self.ranked_by, "avg_online"}
         return [s for s in self.standings if needed <= s.metrics.keys() and not s.oracle]
 
@@ -64,13 +64,13 @@ class Comparison:
         return difference_of(one, other, self.rivals)
 
     def is_in_doubt(self, one: Spread, other: Spread) -> bool:
-        """Whether there is an interval, and it holds zero."""
+        """Whether the difference has a confidence interval, and that interval includes zero."""
         found = self.difference(one, other)
         return found.pairs > 1 and not found.is_clear
 
     @cached_property
     def frozen(self) -> Standing | None:
-        """FBO. Of several, one that starts from the same model as the best learner."""
+        """The frozen baseline (FBO), preferably one with the best learner's initial model."""
         frozen = [standing for standing in self.ranked if is_frozen(standing)]
         best = next((standing for standing in self.ranked if not is_frozen(standing)), None)
         alike = [standing for standing in frozen if best and same_start(standing, best)]
@@ -82,7 +82,7 @@ class Comparison:
 
 
 def comparisons(*results: Result | Sweep) -> list[Comparison]:
-    """A group is ranked on the leading share that the first of its sweeps to have one chose."""
+    """Group runs into comparisons. Each takes `select_on` from its first sweep that sets it."""
     sweeps = [result for result in results if isinstance(result, Sweep) and result.select_on]
     shares = {run.id: sweep.select_on for sweep in reversed(sweeps) for run in sweep.runs}
     runs = [run for one in results for run in (one.runs if isinstance(one, Sweep) else [one])]
@@ -113,12 +113,12 @@ def same_start(one: Standing, other: Standing) -> bool:
 
 
 def over_seeds(standing: Standing, read: Callable[[Result], Any]) -> Spread | None:
-    """None unless every seed has the value."""
+    """The mean and sd of `read(run)` over seeds, or None unless every seed has a value."""
     return Spread.of(standing.runs, [read(run) for run in standing.runs])
 
 
 def curve_over_seeds(standing: Standing, name: str) -> tuple[np.ndarray, np.ndarray] | None:
-    """The mean and sd, which are NaN where any seed has a null. None if that is everywhere."""
+    """A curve's mean and sd over seeds: NaN where any seed has a null, and None if all NaN."""
     curves = [run.curves.get(name, []) for run in standing.runs]
     if len({len(curve) for curve in curves}) > 1:
         return None
@@ -128,7 +128,7 @@ def curve_over_seeds(standing: Standing, name: str) -> tuple[np.ndarray, np.ndar
 
 
 def pareto_front(standings: Sequence[Standing], other: str, sign: int) -> list[Standing]:
-    """Those that nothing beats on both the online score and `other`, best online first."""
+    """The settings that none beats on both the online score and `other`, best online first."""
 
     def merits(standing: Standing) -> tuple[float, float]:
         return sign * standing.metrics["avg_online"].mean, sign * standing.metrics[other].mean

@@ -13,7 +13,7 @@ _MOST_CLASSES, _MOST_NOTES, _MOST_OWNERS = 30, 30, 3
 
 
 def heading(comparison: Comparison, others: Sequence[Comparison]) -> str:
-    """The protocol and the data, and whatever tells it from the others of its protocol."""
+    """A section's title: the protocol, the data, and any data settings that set it apart."""
     peers = [_data(other) for other in others if other.protocol == comparison.protocol]
     own = _data(comparison)
     differing = set(varying(peers, or_absent=True)) - {"data.source", "data.seed"}
@@ -37,7 +37,7 @@ def extent(comparison: Comparison) -> str:
 
 
 def notes(comparison: Comparison) -> list[str]:
-    """Each note once, after the name of its setting unless every setting has it."""
+    """The runs' distinct notes, each prefixed with its settings' labels unless all share it."""
     owners: dict[str, list[str]] = {}
     sound = [standing for standing in comparison.standings if standing.metrics]
     for standing in sound or comparison.standings[:1]:

@@ -15,7 +15,7 @@ from ocljax.results.leaderboard import Standing
 
 
 class _Kind(NamedTuple):
-    """`along` is the curve that gives the positions; without one they are evenly spaced."""
+    """A chart's texts. `along` names the curve of x values; without one they are evenly spaced."""
 
     title: str
     caption: str
@@ -79,7 +79,7 @@ def _chart(
     first = lines[0][0].standing
     if name == "online" and (blind := curve_over_seeds(first, "blind")):
         lines.append((Series(first, "blind baseline", "#999999", "", ":"), blind))
-    # Under real time a batch's number means another row for each batch size.
+    # Batch numbers are not comparable across batch sizes, so plot against rows if those differ.
     by_row = kind.along == "batch" and len({_batch_size(one.standing) for one in series}) > 1
     by_date = bool(kind.along) and all(one.standing.runs[0].data.get("dates") for one, _ in lines)
     axes = new_axes("date" if by_date else "row" if by_row else kind.x_title, scale.title)
@@ -98,7 +98,7 @@ def _chart(
         elif kind.along:
             x = np.array(one.standing.runs[0].curves[kind.along])
             x = x * _batch_size(one.standing) if by_row else x
-        if kind.along == "batch":  # A running score that is costly is known only now and then.
+        if kind.along == "batch":  # A costly running score is computed only at some batches.
             x, mean, sd = (values[~np.isnan(mean)] for values in (x, mean, sd))
         mean, sd = scale.factor * mean, scale.factor * sd
         if np.nanmax(sd) > 0:

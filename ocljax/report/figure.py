@@ -46,7 +46,7 @@ _SAVING: dict[str, dict[str, Any]] = {
 
 @dataclass(frozen=True)
 class Chart:
-    """`name` is the stem of its files."""
+    """A figure with its title and caption. `name` is the stem of its files."""
 
     name: str
     title: str
@@ -54,7 +54,7 @@ class Chart:
     figure: Figure
 
     def render(self, kind: str) -> bytes:
-        """As `png`, `svg` or `pdf`. Call it within `styled`."""
+        """Return the figure as `png`, `svg` or `pdf` bytes. Call it within `styled`."""
         buffer = io.BytesIO()
         self.figure.savefig(buffer, format=kind, dpi=150, **_SAVING[kind])
         return buffer.getvalue()
@@ -62,19 +62,19 @@ class Chart:
 
 @contextlib.contextmanager
 def styled() -> Iterator[None]:
-    """Our style in place of the user's, which is back afterwards."""
+    """Apply the report's Matplotlib style, and restore the user's on exit."""
     with matplotlib.style.context(_STYLE, after_reset=True), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing from")
         yield
 
 
 def printable(text: str) -> str:
-    """Control characters would make an SVG file invalid."""
+    """Replace control characters with spaces, since they would make an SVG file invalid."""
     return "".join(character if character.isprintable() else " " for character in text)
 
 
 def new_axes(x_title: str, y_title: str) -> Axes:
-    """Call `finish` once it is drawn on."""
+    """Create axes on a new figure. Call `finish` after drawing on them."""
     axes = Figure().add_axes((0, 0, 1, 1))
     axes.set(xlabel=x_title, ylabel=y_title)
     axes.grid(True)
@@ -83,7 +83,7 @@ def new_axes(x_title: str, y_title: str) -> Axes:
 
 
 def finish(axes: Axes, entries: Sequence[tuple[Artist, str]]) -> Figure:
-    """Name everything in a legend under the plot, where no name can cover another, or the data."""
+    """Size the figure and add a legend under the plot, where it cannot cover the data."""
     room = _LEGEND_CHARACTERS - _HANDLE_CHARACTERS
     labels = [
         textwrap.fill(printable(label), room, max_lines=3, placeholder=" …") for _, label in entries

@@ -42,7 +42,7 @@ def _sentences(*sentences: str) -> str:
 
 
 def _difference(scale: Scale, one: Spread, other: Spread) -> str:
-    """To be followed by the other's name."""
+    """A phrase such as `1.3 points better than`, to be followed by the other setting's name."""
     gain = scale.sign * (one.mean - other.mean)
     if not gain:
         return "the same as"
@@ -97,7 +97,7 @@ def _best(comparison: Comparison) -> str:
 
 
 def _lead(comparison: Comparison) -> str:
-    """With `select_on`, the lead is judged on the part of the stream that did not choose."""
+    """Describe the winner's lead. With `select_on`, use the part not used for selection."""
     key, scale = "online_rest" if comparison.select_on else "avg_online", comparison.scale
     best, *others = comparison.ranked
     others = [standing for standing in others if key in standing.metrics]
@@ -106,7 +106,7 @@ def _lead(comparison: Comparison) -> str:
     others.sort(key=lambda standing: -scale.sign * standing.metrics[key].mean)
     opening = "On the rest it is" if comparison.select_on else "That is"
     said = f"{opening} {_verdict(comparison, key, best, others[0])}."
-    # After tuning, the runner-up is often the same method, and the next method is the question.
+    # After tuning, the runner-up is often the same method, so also compare with the next method.
     rival = next((s for s in others if method_of(s) != method_of(best)), others[0])
     if rival is not others[0] and not is_frozen(rival):
         said += f" Beside the next method, it is {_verdict(comparison, key, best, rival)}."
@@ -177,7 +177,7 @@ def _forgetting(comparison: Comparison) -> str:
     if "worst_reg" not in best.metrics or curve is None:
         expected = comparison.by_period
         return "There is no regression-set score, so forgetting is not measured." * expected
-    # Period 1 scores f_0, so the curve starts before anything could be forgotten.
+    # Period 1 scores the initial model, so the curve starts before anything could be forgotten.
     start, worst = curve[0][0], best.metrics["worst_reg"].mean
     if np.isnan(start):
         said = f"On the regression set, {best.label} scores {scale.score(worst)} at its worst."

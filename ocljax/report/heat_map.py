@@ -18,7 +18,10 @@ _CHARACTER, _ROW, _BESIDE = 0.08, 0.3, 1.15
 
 
 def heat_maps(comparison: Comparison) -> Iterator[Chart]:
-    """One for each method that was tried over two settings, or one of methods by one setting."""
+    """A heat map for each method with two varied settings.
+
+    If only one setting varies in all, there is a single map of the methods against it.
+    """
     learners = [s for s in comparison.standings if not s.oracle and not is_frozen(s)]
     methods: dict[str, list[Standing]] = {}
     for standing in learners:
@@ -37,7 +40,7 @@ def heat_maps(comparison: Comparison) -> Iterator[Chart]:
 
 
 def _settings(standing: Standing) -> dict[str, str]:
-    """Values are JSON, so that lists can be keys."""
+    """A standing's settings, with values as JSON so that lists can be dict keys."""
     settings = deciding(standing.runs[0]) | {"method": standing.method}
     return {key: json.dumps(value, ensure_ascii=False) for key, value in settings.items()}
 

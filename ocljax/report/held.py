@@ -1,11 +1,11 @@
-"""What to say first of a live model whose latest batches were held back."""
+"""The warning for a live model whose latest batches were held back."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 
 def held_run(events: Sequence[Mapping[str, Any]]) -> str | None:
-    """The run of held batches at the end of a history, with the reason and the mend."""
+    """Describe the batches held back at the end of a history, with the reason and the remedy."""
     held: dict[int, Mapping[str, Any]] = {}
     for event in reversed(events):
         # Where labels come late, the rows go on being promoted while their labels are held.

@@ -53,7 +53,7 @@ def write_report(location: str | os.PathLike[str], result: Result | Sweep | None
 
 
 def report_of_folders(locations: Sequence[str], out: str | None) -> AnyPath:
-    """One report of all their runs, in `out` or else the first of them."""
+    """Write one report of all the folders' runs, in `out` or else the first folder."""
     found = [r for at in locations for r in (load_result(at), *_demo_part(_folder(at)))]
     return _write(_folder(out or locations[0]), found)
 

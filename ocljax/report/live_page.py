@@ -75,7 +75,7 @@ def _scores(event: Event) -> tuple[float | None, ...]:
 
 
 def _served(batches: Sequence[Event], scale: Scale) -> str | None:
-    """The mean and the latest of the scores, in sentences."""
+    """Describe the mean and latest served scores, and the frozen and guessing baselines."""
     if not (scored := [b for b in batches if None not in map(b.get, _LINES)]):
         return None
     served, frozen, guessing = (scale.score(np.mean([b[name] for b in scored])) for name in _LINES)

@@ -39,7 +39,7 @@ def published(benchmark: str) -> dict[str, dict[str, Spread]]:
 
 
 def published_table(comparison: Comparison) -> Table | None:
-    """Our rows over the published row of the same name, and then the paper's other methods."""
+    """A table with our rows above the published row of the same name, then the other methods."""
     source, scale = comparison.runs[0].config["data"]["source"], comparison.scale
     metric = "pearson" if source == "poverty" else "accuracy"
     if not comparison.by_period or scale.metric != metric or not (theirs := published(source)):
@@ -63,6 +63,9 @@ def published_table(comparison: Comparison) -> Table | None:
 
 
 def _same_method(ours: str, theirs: str) -> bool:
-    """λ is printed as 1 or as 1.0, and the paper's EWC on Poverty does not state `kr_size`."""
+    """Whether two names match, allowing λ as 1 or 1.0, and no `kr_size` in the paper's EWC.
+
+    The paper omits `kr_size` on Poverty.
+    """
     mine, printed = (re.sub(r"\.0(?=-|$)", "", name).lower().split("-") for name in (ours, theirs))
     return mine == printed or (mine[0] == "ewc" and mine[:-1] == printed)

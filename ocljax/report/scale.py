@@ -20,7 +20,7 @@ _SHARES = ("accuracy", "balanced_accuracy", "macro_f1")
 
 @dataclass(frozen=True)
 class Scale:
-    """An accuracy is a percentage, and a difference of two is in points.
+    """Formats a metric's values. An accuracy is a percentage, and a difference is in points.
 
     >>> Scale("accuracy").score(0.7612), Scale("accuracy").gap(-0.013), Scale("mae").score(51.237)
     ('76.1%', '1.3 points', '51.24')
@@ -47,12 +47,12 @@ class Scale:
 
     @property
     def sign(self) -> int:
-        """A score times this is higher when it is better."""
+        """1 if a higher score is better, and -1 if a lower one is."""
         known = self.higher_is_better
         return 1 if (self.metric not in LOWER_IS_BETTER if known is None else known) else -1
 
     def number(self, value: float, like: float | None = None) -> str:
-        """An error is in the target's units, so its decimals depend on its size, or `like`'s."""
+        """Format a value. In the target's units, its size or `like`'s sets the decimals."""
         if self.metric in METRICS and self.metric not in ("mae", "rmse"):
             return f"{100 * value:.1f}" if self.is_share else f"{value:.3f}"
         size = abs(like or value) or 1
@@ -69,7 +69,7 @@ class Scale:
 
 
 def duration(seconds: float) -> str:
-    """Few decimals, as timings are noisy, and never an exponent.
+    """Format seconds with few decimals, as timings are noisy, and never with an exponent.
 
     >>> duration(0.020275), duration(95.61), duration(1458.19)
     ('0.0203', '95.6', '1,458')

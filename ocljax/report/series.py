@@ -21,7 +21,7 @@ class Series:
 
 
 def series_of(comparison: Comparison) -> list[Series]:
-    """Every learner if the colours suffice, else each method's best; then FBO and the oracle."""
+    """The settings to plot: each learner, or each method's best if too many; FBO; the oracle."""
     learners = [standing for standing in comparison.ranked if not is_frozen(standing)]
     if len(learners) > len(_COLOURS):
         wanted = [compromise(comparison), *champions(learners)]

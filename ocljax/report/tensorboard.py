@@ -1,4 +1,4 @@
-"""Scores for TensorBoard, as they come."""
+"""Logs scores to TensorBoard as runs progress."""
 
 import contextlib
 import os
@@ -63,8 +63,11 @@ def tensorboard_logger(folder: str | os.PathLike[str]) -> Iterator[Callback]:
 
 
 class _EventFile:
-    """Open only while it is written: a `SummaryWriter` would hold a thread and three file
-    descriptors for each of the hundreds of runs that advance together."""
+    """A TensorBoard event file that is open only during a write.
+
+    A `SummaryWriter` would hold a thread and three file descriptors for each of the hundreds of
+    runs that advance together.
+    """
 
     def __init__(self, folder: AnyPath) -> None:
         self.path = folder / f"events.out.tfevents.{int(time.time())}.{uuid.uuid4().hex[:8]}"
@@ -76,7 +79,7 @@ class _EventFile:
             with self.path.open("ab") as file:
                 file.write(record)
             return
-        # An object in a bucket can only be replaced.
+        # An object in a bucket cannot be appended to, so keep its content and upload it again.
         self._content += record
         if time.monotonic() - self._uploaded_at > _UPLOAD_SECONDS:
             self.upload()

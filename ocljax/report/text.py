@@ -50,7 +50,7 @@ def plain_table(*columns: str, numbers_from: int = 1) -> Table:
 
 
 def add_row(table: Table, *cells: object) -> None:
-    """Users' names may hold brackets, which must not be read as markup."""
+    """Add a row as plain text, since brackets in users' names must not be read as markup."""
     table.add_row(*(Text(str(cell)) for cell in cells))
 
 

@@ -76,7 +76,7 @@ def _scatter(
     x_title: str,
     x_factor: int,
 ) -> tuple[Axes, _Entries] | None:
-    """None unless there are two points to compare. Settings without a series are grey dots."""
+    """Plot online score against cost, or None for under two points. Unnamed settings are grey."""
     costs = {id(s): cost for s in comparison.ranked if (cost := cost_of(s))}
     if len(costs) < 2:
         return None
