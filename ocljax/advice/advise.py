@@ -1,4 +1,4 @@
-"""The command's steps: choose on the early stream, try on the rest, and write it down."""
+"""`advise`: tune on the early periods, evaluate on the later ones, and write the advice."""
 
 import contextlib
 import os
@@ -58,7 +58,7 @@ def advise(
 
 
 def _check_is_ours(folder: AnyPath) -> None:
-    """Earlier advice is replaced. What a sweep, a live model or a person wrote is not."""
+    """Refuse to overwrite files of a sweep, a live model or the user. Old advice is replaced."""
     for name in ("best.yaml", "report.html", "ocljax.json", "state.json"):
         if (folder / name).exists() and not (folder / "advice.json").exists():
             raise InputError(f"{folder} already holds another {name}. Choose another --out.")

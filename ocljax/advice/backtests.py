@@ -1,4 +1,4 @@
-"""Runs on the two parts of a stream: the early one that chooses, and the rest that judges."""
+"""Run specs for the two parts of a stream: early periods for tuning, later ones for evaluation."""
 
 import dataclasses
 import itertools
@@ -13,7 +13,7 @@ from ocljax.runner.spec import Resolver
 
 
 class Backtests:
-    """Each model gets the rows in its own encoding, and the same periods as any other."""
+    """Builds run specs in which all models share the same periods, each in its own encoding."""
 
     def __init__(self) -> None:
         self._resolver, self._read = Resolver(), DataCache()
@@ -23,7 +23,7 @@ class Backtests:
         return self._read.get(config)
 
     def spec(self, config: Config, periods: range) -> RunSpec:
-        """Scored on those periods, with a first model from all before, and an update each step."""
+        """A run's spec: pretrained before `periods`, scored on them, and updated at each step."""
         # Raise `initial_periods`, so that the encoding is fitted as `init` would fit it. That would
         # redraw a schedule of groups, so there the periods are merged instead.
         merged = 0
@@ -44,7 +44,7 @@ class Backtests:
         return self._resolver.spec(config, data)
 
     def _regrouped(self, whole: RunData, edges: tuple[int, ...]) -> RunData:
-        """The periods between two edges become one."""
+        """Merge the periods between each pair of consecutive `edges` into one."""
         if (whole, edges) not in self._made:
             split = whole.dataset.split
             train, heldout = (

@@ -1,4 +1,4 @@
-"""The search for a method and its settings, on a stream that ends before the part that judges."""
+"""The search for a method and its settings, on the early periods only."""
 
 import dataclasses
 import importlib.util
@@ -44,14 +44,14 @@ _TREE_ROWS_A_THREAD, _MOST_SKLEARN_CATEGORIES = 200_000, 255
 
 @dataclass(frozen=True)
 class Chosen:
-    """What the early stream decided.
+    """The outcome of the search on the early periods.
 
     Attributes:
-        early: The periods that it was scored on. `later` are the rest, which it never saw.
+        early: The periods that the search scored on. `later` are the rest, which it never saw.
         given: The config as it came, before any tuning.
-        trees: The best estimator, if one could be tried.
-        was_searched: Whether `best` comes of our own search, and not of the config's grid.
-        live: The config's section of that name.
+        trees: The config of the best retrained estimator, if one could be tried.
+        was_searched: Whether `best` comes from the built-in search, not from the config's grid.
+        live: The config's `live` section.
     """
 
     early: range
@@ -151,7 +151,7 @@ def _parts(periods: int, select_on: Any) -> tuple[range, range]:
 
 
 def _check_enough_labels(data: RunData, later: range) -> None:
-    """A handful of rows would show no drift, whatever the truth."""
+    """Refuse a stream whose later periods have too few labels to reveal any drift."""
     count = data.host.store.known[data.host.train.rows(later.start, later.stop)].sum()
     if count < _FEWEST_LABELS:
         raise InputError(
@@ -205,7 +205,10 @@ def _metric_for(data: RunData, early: range, notes: list[str]) -> str:
 
 
 def _around(base: dict[str, Any]) -> list[Config]:
-    """A method is a program to compile. Its rate and its epochs are traced, and cost little."""
+    """The default search grid: a few methods, at rates and epochs around the config's own.
+
+    Each method must be compiled, but rates and epochs are traced, so varying them costs little.
+    """
     own = validate(base)
     others = [validate(base | {"method": name}) for name in _METHODS if name != own.method.name]
     configs, rate, usual = [], own.optimizer.get("lr"), own.method.get("epochs") or 10
@@ -258,7 +261,7 @@ def _trees(base: dict[str, Any], data: RunData, notes: list[str]) -> list[Config
 
 
 def _retrained(base: dict[str, Any], method: dict[str, Any]) -> Config:
-    """An estimator has its own window, in place of any bound on a network's memory."""
+    """The config for a retrained estimator, whose own window replaces the memory limit."""
     protocol = base["protocol"] | {"memory": None, "eviction": None}
     return validate(base | {"method": method, "protocol": protocol})
 
@@ -271,13 +274,14 @@ def _searched(
 ) -> list[Result]:
     job = SweepJob(list(specs.values()), None, Runner(len(specs), callback), time.perf_counter())
     periods = job.specs[0].data.host.periods
-    # In very few periods nothing is clearly better, so there the incumbent can be halved away.
+    # Protect the user's setting from successive halving, unless there are too few periods for any
+    # other to beat it clearly.
     halved = [p for p in job.specs if p.id != incumbent or periods < _FEWEST_FOR_AN_INTERVAL]
     return job.run(brackets(halved, search or _HALVING, None) if periods >= _FEWEST_HALVED else ())
 
 
 def _winner(ranked: list[Result], incumbent: str | None) -> Result:
-    """The best of many on a few periods is often only lucky, so it must clearly beat the given."""
+    """The best run if it clearly beats the user's setting, else that one: a lead may be luck."""
     best, own = ranked[0], next((run for run in ranked if run.id == incumbent), None)
     if own is None:
         return best
@@ -287,7 +291,7 @@ def _winner(ranked: list[Result], incumbent: str | None) -> Result:
 
 
 def written(config: Config, live: dict[str, Any]) -> dict[str, Any]:
-    """With every setting of the model and its training, and only those of the data that matter."""
+    """The config for `best.yaml`: every model and training setting, and changed data settings."""
     whole = config.to_dict()
     whole["data"] = {
         k: v for k, v in whole["data"].items() if k in {"source", *config.data.changes}

@@ -16,8 +16,8 @@ def chance_of_no_drift(periods: list[Scored], x: HostRows | None = None) -> floa
     """The p-value of a permutation test on the targets and one fixed model's errors.
 
     Without drift any row could have come in any period, so the periods' means would differ no
-    more than they do after a shuffle. A model that has learned nothing errs alike whatever the
-    labels come to depend on, so with a table `x` each input's link to the target is tested too.
+    more than they do after a shuffle. The errors of a model that has learned nothing do not
+    reveal concept drift, so with a table `x` each input's covariance with the target is tested too.
     """
     random, known = np.random.default_rng(0), [rows.take(rows.mask) for rows in periods]
     period = np.repeat(np.arange(len(known)), [len(rows.ids) for rows in known])

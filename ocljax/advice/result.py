@@ -23,7 +23,7 @@ class Option:
     """One way to run the model over the later periods.
 
     Attributes:
-        curve: Its score in each of them, as a mean over seeds. `score` is the mean of those.
+        curve: The score in each period, averaged over seeds. `score` is the curve's mean.
         loss: How much worse it is than the chosen setting, updated each period with every label.
     """
 
@@ -35,12 +35,12 @@ class Option:
 
 @dataclass(frozen=True)
 class Drift:
-    """What becomes of a frozen model.
+    """The drift test's result, and how a frozen model's score changes over time.
 
     Attributes:
         p_value: How often periods would differ this much if the rows came in a random order.
-        is_held_out: `before` is its score on held-out rows from the time that it was trained on,
-            and `after` on the later periods. Otherwise they are the two halves of those.
+        is_held_out: If true, `before` is the score on held-out rows from the training periods, and
+            `after` on the later periods. Otherwise they score the two halves of the later periods.
         decay: How much worse `after` is.
     """
 
@@ -53,7 +53,7 @@ class Drift:
 
 @dataclass(frozen=True, kw_only=True, repr=False)
 class Advice:
-    """What `advise` gives. As a string, it is the sentences. docs/advice.md has the fields."""
+    """The result of `advise`. `str` gives it as prose, and docs/advice.md lists the fields."""
 
     format: int = 1
     metric: str
@@ -79,7 +79,7 @@ class Advice:
 
     @property
     def updating_helps(self) -> bool | None:
-        """None if it probably does.
+        """Whether updating clearly beats a frozen model, or None if it only probably does.
 
         A change late in the stream gives a wide interval, and the gate delays its gain.
         """
@@ -97,11 +97,11 @@ class Advice:
 
     @property
     def label_share(self) -> float | None:
-        """The least share of the rows to label, likewise."""
+        """The smallest share of the rows that must be labelled, if scheduled updates are needed."""
         return min([1, *self._affordable("labels", LABEL_SHARES)]) if self.every else None
 
     def _affordable(self, kind: str, steps: dict[Any, str]) -> list[Any]:
-        """The steps, up to the first that may lose too much."""
+        """The leading `steps` whose loss is clearly under a fifth of the gain from updating."""
         most, found = _AFFORDABLE * self.options["frozen"].loss.mean, []
         for step in steps:
             if not ((option := self.options.get(f"{kind}_{step}")) and option.loss.high < most):
@@ -140,7 +140,7 @@ class Advice:
 
     @property
     def rival(self) -> str:
-        """The estimator's name."""
+        """The class name of the retrained estimator that the model is compared with."""
         return str(self.estimator and self.estimator["estimator"]).rpartition(":")[2]
 
     @property
@@ -284,7 +284,7 @@ class Advice:
         return f"{scale.score(option.score)}, which is {gap}"
 
     def _gap(self, loss: Difference, like: float, scale: Scale | None = None) -> str:
-        """Such as `1.3 points worse (0.2 to 2.4)`. The interval is in the word's own direction."""
+        """Format a loss as `1.3 points worse (0.2 to 2.4)`. For `better`, signs are flipped."""
         scale, sign = scale or self.scale, 1 if loss.mean >= 0 else -1
         if loss.low == loss.high == 0:
             return "the same"

@@ -1,4 +1,4 @@
-"""Two scores that no backtest gives: of guessing by a panel's series, and of the gated model."""
+"""Predictions that a backtest does not give: per-series blind guesses, and the gated model's."""
 
 import dataclasses
 import itertools
@@ -19,7 +19,7 @@ _MOST_REPLAYED = 50
 
 
 def guessed_rows(dataset: Dataset, feedback: Feedback, periods: list[Scored]) -> list[list[Scored]]:
-    """The periods' rows as each rule would guess them, from the labels that had come."""
+    """For each blind guessing rule, its predictions by period, from the labels known by then."""
     inputs, frame = dataset.encoder and dataset.encoder.inputs, dataset.frame
     if not (isinstance(inputs, Features) and frame):
         return []
@@ -34,9 +34,9 @@ def guessed_rows(dataset: Dataset, feedback: Feedback, periods: list[Scored]) ->
 def gated_rows(
     raw: dict[str, Any], dataset: Dataset, periods: list[Scored]
 ) -> tuple[list[Scored], list[int]]:
-    """The periods' rows as a live model with that config serves them, and which it holds back.
+    """Replay a live model. Returns its predictions by period, and the periods that it holds back.
 
-    Until it first does, they are the backtest's own. So are those of periods beyond the fiftieth.
+    The backtest's predictions are kept until the first hold, and after the 50th period.
     """
     data = {key: value for key, value in raw["data"].items() if key != "content"}
     data |= {"source": "table", "path": "stream"} if data["source"] == "frame" else {}

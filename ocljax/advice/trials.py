@@ -102,7 +102,7 @@ def try_on_the_rest(
     gated, held = _through_the_gate(config, data.dataset, rows["chosen"][0], notes)
 
     def as_run(metric: Metric) -> np.ndarray:
-        """What the gate costs the first seed, it costs each."""
+        """The chosen setting's scores with the gate, whose effect is measured on one seed."""
         scores = _scores(rows["chosen"], metric)
         return scores + _scores([gated], metric) - scores[0]
 
@@ -178,14 +178,14 @@ def _trained(
 
 
 def _cut(rows: Scored, parts: Sequence[np.ndarray]) -> list[Scored]:
-    """By their ids, since `rows` lacks any image that could not be read."""
+    """Split `rows` into `parts` by id, since `rows` lacks any image that could not be read."""
     edges = np.isin(np.concatenate(parts), rows.ids).cumsum()
     edges = np.append(0, edges)[np.cumsum([0, *map(len, parts)])]
     return [rows.take(slice(*pair)) for pair in itertools.pairwise(edges)]
 
 
 def _scores(rows: list[list[Scored]], metric: Metric) -> np.ndarray:
-    """Shaped `[seeds, periods]`."""
+    """The metric for each seed and period, shaped `[seeds, periods]`."""
     return np.array([[period.score(metric) for period in seed] for seed in rows], float)
 
 
@@ -209,10 +209,10 @@ def _regression_set(chosen: list[TrainedRun]) -> dict[str, float] | None:
 def _drift(
     blocks: int, runner: Runner, frozen: list[TrainedRun], rows: list[list[Scored]], metric: Metric
 ) -> Drift:
-    """The frozen model's later periods, beside the rows that were held out of its training."""
+    """Measure drift by the frozen model's scores on later periods against earlier unseen rows."""
     dataset = frozen[0].spec.data.dataset
     split, is_table = dataset.split, dataset.inputs == "table"
-    # With a regression set taken out of them, those rows are unlike the later ones in any stream.
+    # Removing a regression set makes the held-out rows differ from later ones even without drift.
     if is_held_out := len(held := split.heldout[0]) >= blocks and not len(split.regression_test):
         parts = np.array_split(held, blocks)
         before, after = [_cut(runner.predict(t.spec, t.served, held), parts) for t in frozen], rows
