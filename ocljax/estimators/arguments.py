@@ -44,7 +44,7 @@ def checked_config(params: Mapping[str, Any], task: str) -> Config:
 
 
 def as_frame(x: Any, columns: list[str] | None) -> pd.DataFrame:
-    """From a frame, an array, or dicts. It must have any `columns` given, in any order."""
+    """Convert a frame, array or dicts to a data frame. If given, `columns` must match as a set."""
     x = x.to_pandas() if hasattr(x, "to_pandas") else x.toarray() if hasattr(x, "toarray") else x
     x = [x] if isinstance(x, Mapping) else x
     if isinstance(x, list) and x and isinstance(x[0], Mapping):
@@ -78,7 +78,7 @@ def _of_array(x: Any, columns: list[str] | None) -> pd.DataFrame:
 
 
 def as_labels(y: Any, rows: int, task: str) -> np.ndarray:
-    """Floats, or classes as objects. A missing label is NaN or None."""
+    """Convert `y` to floats, or to classes as objects. A missing label is NaN or None."""
     labels = _one_a_row(np.array(y, object), rows, "y")
     labels[pd.isna(labels)] = None
     if task == "classification":

@@ -41,7 +41,7 @@ class _Estimator:
         self._model: TableModel | None = None
         self._columns: list[str] | None = None
         self._classes: list[Any] = []
-        # Until there are enough rows to fit the encoding on for good, they are all kept.
+        # Buffer all rows until there are enough to fit the final encoding.
         self._early: pd.DataFrame | None = None
         self._fitted_on = 0
 
@@ -73,7 +73,7 @@ class _Estimator:
         """Learn from the stream's next rows, a step for every `batch_size` of them.
 
         Args:
-            classes: For a classifier, all that may come. Else the first 256 rows must hold them.
+            classes: Every class that may occur. If omitted, the first 256 rows must include all.
         """
         before = dict(vars(self))
         try:
@@ -84,7 +84,7 @@ class _Estimator:
         return self
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write one safetensors file, from which `load` goes on exactly."""
+        """Write one safetensors file, from which `load` resumes exactly."""
         write_whole(Path(path).expanduser(), self._to_bytes(with_config=True))
 
     @classmethod
@@ -188,7 +188,7 @@ class _Estimator:
         return has_classes and self._early[_WEIGHT][self._early[_LABEL].notna()].any()
 
     def _catch_up(self, count: int) -> None:
-        """Fit on the first rows, and then take the others in the calls that they came in."""
+        """Fit on the first `count` buffered rows, then replay the rows not yet learned, by call."""
 
         def parts(rows: pd.DataFrame) -> tuple[pd.DataFrame, np.ndarray, np.ndarray]:
             return rows[self._columns], rows[_LABEL].to_numpy(), rows[_WEIGHT].to_numpy()
@@ -280,7 +280,7 @@ class OnlineClassifier(_Estimator):
         return np.array(self._classes)
 
     def predict_proba(self, X: Any) -> np.ndarray:
-        """A column for each of `classes_`."""
+        """Return class probabilities, with a column for each of `classes_`."""
         return probabilities_of(self._outputs(X))
 
     def predict(self, X: Any) -> np.ndarray:

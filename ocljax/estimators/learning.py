@@ -1,6 +1,6 @@
 """The real-time protocol on a stream that is known only up to its newest batch.
 
-Each batch is a stream of one job, over a store that holds the memory's rows and then its own.
+Each batch runs as a stream of one job, whose store holds the replay memory's rows, then the batch.
 """
 
 import dataclasses
@@ -36,12 +36,13 @@ class Rows(NamedTuple):
 
 
 class Learned(NamedTuple):
-    """All that batches change.
+    """All the state that training on a batch changes.
 
     Attributes:
-        state: The protocol's, as named arrays.
+        state: The protocol's state, as named arrays.
         store: The memory's rows by slot, and room for a batch.
-        jobs: How many batches there have been, and `offered` how many labelled rows.
+        jobs: The number of batches so far.
+        offered: The number of labelled rows trained on so far.
     """
 
     state: Arrays
@@ -62,7 +63,7 @@ class Learning:
         self._step, self._outputs = jax.jit(self._run_job), jax.jit(self._predict)
 
     def start(self, warmup: Rows) -> Learned:
-        """From a model that is trained on `warmup` as a backtest's initial model is."""
+        """The initial state, with a model trained on `warmup` as a backtest's initial model is."""
         count, none, key = len(warmup.y), np.arange(0), jax.random.key(self.config.seed)
         stream = self._stream(jax.tree.map(lambda x: _padded(x, count + 1), warmup), count, none)
         weights = self.protocol.trainer.model.start(key, stream.example())
@@ -74,7 +75,7 @@ class Learning:
         return self._checked(Learned(named(state), store, 0, 0), "initial.optimizer.lr")
 
     def after(self, learned: Learned, rows: Rows) -> Learned:
-        """In batches of `batch_size`. A row of weight 0 is left out. `learned` stays as it is."""
+        """A new state, trained on `rows` in batches of `batch_size`. Weight 0 skips a row."""
         state, store, jobs, offered = learned
         store, steps = Rows(*map(np.copy, store)), self.protocol.trainer.method.steps
         for first in range(0, len(rows.y), self.size):

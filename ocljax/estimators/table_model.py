@@ -1,4 +1,4 @@
-"""A model in real time, with all that turns a table's cells into its rows."""
+"""A model that learns in real time, with the encoding of a table's cells into its inputs."""
 
 import dataclasses
 from dataclasses import dataclass
@@ -34,10 +34,11 @@ _KEPT_TARGETS, _TRIMMED_AT = 1000, 256
 
 
 class Targets(NamedTuple):
-    """What labels and weights are scaled by, and what tells a wild target.
+    """Statistics for scaling labels and weights, and for detecting outlying targets.
 
     Attributes:
-        first: Some targets of the warm-up, and `beyond` later ones that lay outside their range.
+        first: Some of the warm-up's targets, including the smallest and the largest.
+        beyond: Later targets that lay outside the range of `first`.
     """
 
     scaling: np.ndarray
@@ -48,7 +49,7 @@ class Targets(NamedTuple):
 
 @dataclass(frozen=True)
 class TableModel:
-    """Learning gives a new one, so a call that fails changes nothing."""
+    """An encoder and its model. Training returns a new instance, so a failure changes nothing."""
 
     learning: Learning
     encoder: Encoder
@@ -66,7 +67,7 @@ class TableModel:
         names: tuple[str, ...] | None,
         is_warmup: bool,
     ) -> "TableModel":
-        """The encoding comes from these rows. If they are a warm-up, the first model does too.
+        """Fit the encoder on these rows and, if `is_warmup`, train the initial model on them.
 
         Args:
             y: Class numbers, or targets. NaN where there is none.
@@ -122,7 +123,7 @@ class TableModel:
         return unscaled(task.value(outputs).astype(float), *self.targets.scaling)[:, None]
 
     def after(self, frame: Frame, y: np.ndarray, weights: np.ndarray) -> "TableModel":
-        """Each row is trained on with the inputs that it was predicted from."""
+        """Return the model trained on these rows, with the inputs that they were predicted from."""
         x, encoder = self.encoder.x(frame, how=Encoding(is_live=True))
         learning, learned, past = self.learning, self.learned, self.past
         old, new = (each.code_counts or () for each in (self.encoder, encoder))
@@ -160,7 +161,7 @@ class TableModel:
         return np.concatenate([inputs, history.columns(Facts.of(x), self.past)], 1)
 
     def _taught(self, y: np.ndarray) -> tuple[np.ndarray, Targets]:
-        """Standardised, with any wild one bounded."""
+        """Clip outlying targets and standardise them. Also returns the updated `Targets`."""
         targets, y = self.targets, _suited(y, self.learning.task)
         if self.encoder.target.is_bounded:
             first, earlier = targets.first, np.append(targets.first, targets.beyond)
