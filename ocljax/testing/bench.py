@@ -1,4 +1,4 @@
-"""A method under one protocol on the probe, compiled once for many runs."""
+"""Runs a method under one protocol on a tiny model and stream, compiled once for many runs."""
 
 import dataclasses
 from collections.abc import Callable
@@ -62,11 +62,11 @@ class Bench:
     labels are one batch late, and the memory holds ten rows.
 
     Args:
-        model: In place of a tiny network with batch norm.
-        stream: Its rows take the place of made-up ones, and its task that of `task`.
+        model: A model to use instead of the tiny default network with batch norm.
+        stream: A stream to sample instead of the synthetic one. Its task overrides `task`.
 
     Attributes:
-        leaks: What updates keep of their virtual steps: `optimiser`, `statistics`, or nothing.
+        leaks: The state that updates wrongly keep from virtual steps: `optimiser`, `statistics`.
 
     Raises:
         InputError: The method refuses this protocol or task.
@@ -113,13 +113,13 @@ class Bench:
         settings: dict[str, Any] | None = None,
         events: bool = True,
     ) -> Trace:
-        """Another run. New shapes, or a new value of a setting that is not traced, compile anew.
+        """Run the method again. New shapes, or a new value of an untraced setting, recompile.
 
         Args:
             garbage: The value of every input in a row of padding.
             stepwise: Return to the host, and score, after every step.
             settings: The method's settings that differ from the bench's.
-            events: Whether to record them, which takes most of a run's time.
+            events: Whether to record calls into the method, which takes most of a run's time.
         """
         stream, choice = stream or self.stream, self._choice(settings or {})
         self._events = []
@@ -147,7 +147,7 @@ class Bench:
         )
 
     def repeated(self, times: int) -> Stream:
-        """The bench's stream, with that many times the periods after the first."""
+        """The bench's stream, with `times` times as many periods after the first."""
         return (
             probe_stream(self.task, times) if self._rows is None else sample_of(self._rows, times)
         )

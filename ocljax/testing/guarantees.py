@@ -81,7 +81,7 @@ def no_peeking(bench: Bench) -> None:
 
 
 def looking_changes_nothing(bench: Bench) -> None:
-    """Scoring more often changes nothing, and a virtual step leaves no mark."""
+    """Scoring more often changes nothing, and a virtual step leaves no state behind."""
     _require(
         _same(bench.trace.state.learning, _quietly(bench, stepwise=True).state.learning),
         "Stopping to score after every step changed the final state.",
@@ -105,7 +105,7 @@ def looking_changes_nothing(bench: Bench) -> None:
 
 
 def padding_is_invisible(bench: Bench) -> None:
-    """What a row of padding holds reaches nothing, and each real row is scored once."""
+    """The values in padding rows affect nothing, and each real row is scored exactly once."""
     trace, soiled = bench.trace, _quietly(bench, garbage=37.0)
     _require(
         _same_outcome(trace, soiled) and _same(trace.state.learning, soiled.state.learning),
@@ -216,10 +216,10 @@ def check_method(
     'Bench'
 
     Args:
-        factory: Gives a `Method`.
-        model: Yours, in place of a tiny network. It needs a `stream`.
-        stream: Yours, from which 91 rows are taken in place of made-up ones.
-        settings: Its arguments.
+        factory: A function that returns a `Method`.
+        model: Your own model, instead of the tiny default network. It needs a `stream`.
+        stream: Your own stream, from which 91 rows are taken instead of synthetic ones.
+        settings: Keyword arguments for `factory`.
     """
     benches, refusals = [], []
     tasks = ("classification", "regression") if stream is None else (None,)
@@ -242,7 +242,7 @@ def check_method(
 
 
 def check_strength(bench: Bench, setting: str, base: Bench) -> None:
-    """At 0, `setting` gives the base method. At the bench's own value, it does not.
+    """Check that the method equals `base` when `setting` is 0, and differs at the bench's value.
 
     >>> import ocljax
     >>> check_strength(Bench(ocljax.l2reg, epochs=1, lbd=1.0), "lbd", Bench(ocljax.nbo, epochs=1))

@@ -25,7 +25,7 @@ class Event:
     Attributes:
         kind: The function called. `virtual` is an update of a labeller's scratch model, and
             `place` is a call of the method's own memory rule.
-        position: The period or stream batch in hand, from 0.
+        position: The index of the current period or stream batch, from 0.
         before: The train state that it received, and `after` the one that an update returned.
         extra: What it returned: the method's state, a payload, or a rule's state and its slots.
         key: The data of an update's key.
@@ -51,9 +51,10 @@ def _is(a: PyTree, b: PyTree) -> bool:
 
 @dataclass(frozen=True)
 class _Watchful(Learner):
-    """Notices, while it is traced, a step whose weights are dropped while its other marks stay.
+    """A learner that detects a discarded step whose optimiser state or statistics are kept.
 
-    Counting would not do, as a sound update may keep any number of passes and steps.
+    It compares tracers by identity. Counting would not work, as a correct update may keep any
+    number of passes and steps.
     """
 
     steps: list[tuple[TrainState, TrainState]] = field(default_factory=list)
@@ -100,7 +101,10 @@ def spied(
             jax.lax.cond(is_logged, call, lambda: None)
 
     def soiled(batch: Batch) -> Batch:
-        """As the method gets it. The log has every row's id, whether or not it asked for them."""
+        """The batch for the method: garbage in its padding, and row ids only if it asked for them.
+
+        The log always has the ids.
+        """
 
         def soil(leaf: jax.Array) -> jax.Array:
             return jnp.where(batch.mask, leaf.T, garbage.astype(leaf.dtype)).T
