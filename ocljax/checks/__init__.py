@@ -1,1 +1,1 @@
-"""The checks that make a stream a benchmark."""
+"""Checks of whether a stream is suitable as a benchmark."""

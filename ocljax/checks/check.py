@@ -1,4 +1,4 @@
-"""The three checks that make a stream a benchmark: it shifts, gradually, and can regress."""
+"""Checks that a stream suits a benchmark: it shifts, does so gradually, and causes forgetting."""
 
 import itertools
 from collections.abc import Mapping
@@ -56,7 +56,7 @@ def _periods(dataset: Dataset) -> list[np.ndarray]:
 
 
 def _stretches(dataset: Dataset) -> Groups:
-    """A stream that is cut by time has no groups, so a few runs of periods stand for them."""
+    """Group consecutive periods into a few blocks, for a stream that has no groups of its own."""
     periods, of_row, names = _periods(dataset), np.full(len(dataset.y), -1), []
     for number, run in enumerate(
         np.array_split(range(len(periods)), min(_STRETCHES, len(periods)))

@@ -60,7 +60,7 @@ class Probe:
         return float(found.score(self.metric)), float(np.maximum(error, least))
 
     def is_clear(self, gap: float, error: float, reference: float, comparisons: int) -> bool:
-        """Whether a gap matters, and is beyond what the largest of so many gets by chance."""
+        """Whether a gap is large enough to matter, and significant among `comparisons` tests."""
         least = _CLEAR_GAP * (abs(reference) if self.sign < 0 else 1)
         return gap > max(least, errors_by_chance(comparisons) * error)
 
