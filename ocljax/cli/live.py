@@ -90,12 +90,12 @@ def predict(
     spelled = dict(zip(labels, classes, strict=True))
     if spelled:
         table["prediction"] = [spelled.get(label, label) for label in table["prediction"]]
-    # As text, a float32 keeps its shortest spelling.
+    # Convert to text first, so that a float32 is written with its shortest digits.
     text = to_csv(table.astype(str).where(table.notna(), "").to_dict("records"))
     if out:
         write_whole(out, text)
     else:
-        # Down a pipe the labels are data, and stay as they are.
+        # Sanitise only for a terminal: piped labels are data, and must not change.
         sys.stdout.write(printable(text) if sys.stdout.isatty() else text)
     warn(table.attrs["notes"])
 

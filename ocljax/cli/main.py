@@ -45,10 +45,10 @@ def _options(
 
 
 class _ToStderr(logging.Handler):
-    """Says what the library is doing, such as compiling."""
+    """Prints the library's log messages, such as that it is compiling, to stderr."""
 
     def emit(self, record: logging.LogRecord) -> None:
-        # Looked up each time, since a progress bar puts a stream of its own there.
+        # Look up `sys.stderr` each time, since a progress bar replaces it.
         print(record.getMessage(), file=sys.stderr)
 
 

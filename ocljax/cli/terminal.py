@@ -15,12 +15,12 @@ from rich.segment import Segment, Segments
 if TYPE_CHECKING:
     from ocljax.runner.progress import Callback, Progress
 
-# All but the tab and the line feed, and the marks that reverse the direction of text.
+# Control characters other than tab and line feed, plus the marks that change text direction.
 _CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
 
 def printable(text: str) -> str:
-    """Text from a user's file may hold codes that a terminal would obey."""
+    """Replace control characters, since a user's file may hold terminal escape codes."""
     return _CONTROLS.sub("\ufffd", text.replace("\r\n", "\n"))
 
 
