@@ -1,4 +1,4 @@
-"""Where files that can be made again are kept."""
+"""The location of the on-disk caches."""
 
 import os
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""Under `JAX_DISABLE_JIT=1` a user's code gets numbers, and is not traced."""
+"""Debugging support: under `JAX_DISABLE_JIT=1`, user code gets concrete arrays, not tracers."""
 
 import contextlib
 import sys
@@ -33,7 +33,7 @@ def eval_shape(function: Callable[..., PyTree], *arguments: Any) -> PyTree:
 
 
 def replayed_on_nan(function: Callable[[], PyTree]) -> PyTree:
-    """`function()`. Under `jax_debug_nans` an error names the line, and not only its `cond`."""
+    """Call `function`. On a `jax_debug_nans` error, rerun it without `jit` to find the line."""
     with contextlib.suppress(FloatingPointError):
         return function()
     with jax.disable_jit():
@@ -42,14 +42,14 @@ def replayed_on_nan(function: Callable[[], PyTree]) -> PyTree:
 
 @contextlib.contextmanager
 def tracing() -> Iterator[None]:
-    """For work that needs a trace even when `jit` is disabled."""
+    """Turn tracing back on, for work that needs it even when `jit` is disabled."""
     with _without_breakpoints() if is_eager() else contextlib.nullcontext(), jax.disable_jit(False):
         yield
 
 
 @contextlib.contextmanager
 def _without_breakpoints() -> Iterator[None]:
-    """So that the first stop is in a real update."""
+    """Ignore `breakpoint()`, so that the debugger first stops in a real update, not a dry run."""
     hook, sys.breakpointhook = sys.breakpointhook, lambda *_, **__: None
     try:
         yield

@@ -1,4 +1,4 @@
-"""How a method asks for rows."""
+"""Draws: a method's declarations of which batches it needs, and from which pools of rows."""
 
 from dataclasses import dataclass, field
 from fractions import Fraction
@@ -45,8 +45,8 @@ class Epoch(Draw):
         balanced: Each row first picks one of the union's non-empty pools, with equal
             probability. An epoch is then as many rows as `new` holds, times the union's pools.
         max_steps: Each epoch stops after this many batches, however large the pool is.
-        cover: `max_steps` is raised to this share of the batches that `new` fills, if it is less.
-        pace: Unless it is 0, no epoch takes more than this many times the batches of `new`.
+        cover: Raises `max_steps` to at least this share of the number of batches in `new`.
+        pace: Caps an epoch at this multiple of the number of batches in `new`. 0 means no cap.
     """
 
     pool: str = "new"
@@ -61,7 +61,7 @@ class Epoch(Draw):
             raise InputError(f"An Epoch's max_steps is {self.max_steps}, but should be at least 1.")
 
     def cut(self, steps: Array, new_steps: Array) -> Array:
-        """The length of an epoch whose pool fills `steps` batches, and `new` `new_steps`."""
+        """An epoch's capped length, given the batches in its pool (`steps`) and in `new`."""
         if self.pace:
             steps = steps.clip(max=ceil_div(new_steps * self.pace.numerator, self.pace.denominator))
         if self.max_steps is None:

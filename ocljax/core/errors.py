@@ -1,11 +1,11 @@
-"""The error for input that the user can mend."""
+"""The error for bad input that the user can fix."""
 
 import difflib
 from collections.abc import Iterable
 
 
 class InputError(ValueError):
-    """A config, file or argument is wrong. The message names the cause and the mend."""
+    """A config, file or argument is wrong. The message gives the cause and the fix."""
 
 
 def unknown(kind: str, name: object, known: Iterable[str]) -> InputError:

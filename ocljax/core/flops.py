@@ -27,15 +27,15 @@ _REDUCTIONS = re.compile("reduce_(sum|max|min|prod|window.*)|cumsum|argmax|argmi
 
 
 def once_in(period: int) -> AbstractContextManager[None]:
-    """Declares that a `lax.cond` inside takes its dearest branch once in `period` times."""
+    """Tell the FLOP count that a `lax.cond` inside runs its costliest branch once per `period`."""
     return jax.named_scope(f"ocljax_every_{period}")
 
 
 def every(period: int, count: Index, compute: Callable[[], T], otherwise: T) -> T:
     """`compute()` when `count` is a multiple of `period`, and `otherwise` at other times.
 
-    Measured complexity spreads the work over the period. It charges a plain `lax.cond` for its
-    dearest branch every time.
+    The measured cost of a method spreads this work over the period, whereas a plain `lax.cond` is
+    charged for its costliest branch at every step.
 
     >>> [int(every(3, count, lambda: 1, 0)) for count in range(4)]
     [1, 0, 0, 1]
@@ -58,7 +58,7 @@ def count_flops(function: Callable[..., Any], *args: Any) -> float:
 
 
 def _jaxpr_flops(jaxpr: Any) -> float:
-    """Walks backwards, passing over equations whose results nothing uses."""
+    """Sum the equations' FLOPs, walking backwards to skip those whose results are unused."""
     needed = {id(var) for var in jaxpr.outvars}
     total = 0.0
     for eqn in reversed(jaxpr.eqns):

@@ -32,18 +32,18 @@ class HostRows(Protocol):
 
 
 def stand_in(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
-    """Takes the place of a row that turns out to be damaged. No real row has this pattern."""
+    """A placeholder for a damaged row, filled with a pattern that no real row has."""
     return np.resize(np.arange(251) * 37 % 251, shape).astype(dtype)
 
 
 def are_sound(x: jax.Array) -> jax.Array:
-    """Which rows are no stand-ins."""
+    """A mask that is False for the rows of `x` that are `stand_in` placeholders."""
     start = x.reshape(len(x), -1)[:, :64]
     return (start != stand_in(start.shape[1:], x.dtype)).any(1)
 
 
 def skipping(rows: HostRows) -> HostRows | None:
-    """The same rows with a `stand_in` for each damaged one, if the user has allowed that."""
+    """A view of `rows` that gives a `stand_in` for each damaged row, or None if not allowed."""
     return getattr(rows, "skipping", None)
 
 
@@ -54,8 +54,9 @@ class Streamed:
     Any other row is read on demand, so results never depend on what was read ahead.
 
     Attributes:
-        waited: The seconds that the loop has stood still for rows.
-        error: What a read raised. XLA would hide its type, so the host loop raises it again.
+        waited: The seconds that the training loop has spent waiting for rows.
+        error: The exception from a failed read. XLA would hide its type, so the host loop
+            raises it again.
     """
 
     def __init__(self, rows: HostRows) -> None:
@@ -76,12 +77,12 @@ class Streamed:
         self._readers = ThreadPoolExecutor(cores(), "ocljax-read")
 
     def take(self, ids: jax.Array) -> jax.Array:
-        """From inside a program, for rows that no plan can name."""
+        """Read rows by a host callback from compiled code, for ids that cannot be planned ahead."""
         shape = jax.ShapeDtypeStruct((*ids.shape, *self.shape[1:]), self.dtype)
         return jax.pure_callback(self._collect, shape, ids, vmap_method="expand_dims")
 
     def read(self, ids: np.ndarray) -> np.ndarray:
-        """The same rows on the host, with zeros for padding."""
+        """Read the rows `ids` into a NumPy array, with zeros for padding."""
         flat, reads = np.ravel(ids).tolist(), self.start_reading(ids)
         batch = np.zeros((len(flat), *self.shape[1:]), self.dtype)
         for position, row in enumerate(flat):
@@ -90,7 +91,10 @@ class Streamed:
         return batch.reshape(*ids.shape, *self.shape[1:])
 
     def start_reading(self, ids: np.ndarray) -> dict[int, tuple[Future[np.ndarray], int]]:
-        """Rows are read in the order given, and the latest stay in memory."""
+        """Queue background reads of `ids` in order, and cache the most recently requested rows.
+
+        Returns, for each id, the future that reads it and its index in that future's result.
+        """
         wanted = list(dict.fromkeys(ids[ids >= 0].tolist()))
         with self._lock:
             missing = [row for row in wanted if row not in self._reads]

@@ -13,7 +13,7 @@ def dotted(mapping: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
 
 
 def varying(configs: Iterable[Mapping[str, Any]], *, or_absent: bool = False) -> list[str]:
-    """The keys that have several values. With `or_absent`, so does one that some configs lack."""
+    """The keys whose values differ among `configs`. With `or_absent`, absence counts as None."""
     configs = list(configs)
     keys = dict.fromkeys(key for config in configs for key in config)
     return [k for k in keys if len({repr(c.get(k)) for c in configs if or_absent or k in c}) > 1]

@@ -1,4 +1,4 @@
-"""The tools that a method is handed: a model, its loss and an optimiser, behind a few verbs."""
+"""`Learner`: the model, loss and optimiser that a method uses to evaluate and train weights."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -27,7 +27,7 @@ class TrainState(NamedTuple):
 
     @property
     def serving(self) -> Weights:
-        """The weights to predict with. A schedule-free optimiser trains at other weights."""
+        """The weights to predict with: under a schedule-free optimiser, the averaged ones."""
         weights = self.weights
         for free in schedule_free_states(self.opt_state):
 
@@ -56,7 +56,7 @@ class Clock:
     Attributes:
         updates: The updates made before this one.
         position: The stream batch, or the period, being learned from, counted from 0.
-        length: How many of those the stream has.
+        length: The number of stream batches, or periods, in the stream.
         in_real_time: Whether the positions are stream batches. It is a Python bool.
     """
 
@@ -81,8 +81,8 @@ class Learner:
 
     Attributes:
         initial_classes: For each class, whether the initial model was trained on it.
-        rate: A factor on the optimiser's step, by which a schedule acts.
-        example: `() -> Batch` of padding, for shapes, or to initialise a model with.
+        rate: Multiplies the optimiser's update. Learning-rate schedules act through it.
+        example: `() -> Batch`: a batch of padding, for finding shapes or initialising a model.
         fold_initial: `(add, carry) -> carry`: calls `carry = add(carry, batch)` on the rows that
             the initial model was trained on, a batch at a time.
         key: In a method's `init`, a random key that follows from the run's seed.
@@ -99,7 +99,7 @@ class Learner:
     key: jax.Array | None = None
 
     def start(self, weights: Weights) -> TrainState:
-        """These weights with a fresh optimiser."""
+        """A `TrainState` with these weights and a fresh optimiser state."""
         return TrainState(weights, self.optimizer.init(weights.params))
 
     def outputs(self, weights: Weights, batch: Batch) -> jax.Array:
@@ -168,7 +168,7 @@ class Learner:
         return objective
 
     def apply(self, state: TrainState, grads: PyTree, stats: PyTree, **extra: Any) -> TrainState:
-        """Give `grads` to the optimiser, and keep `stats`.
+        """Take an optimiser step with `grads`, and store `stats` as the model's new statistics.
 
         Args:
             extra: For the optimisers that take them: the objective's `value`, and its `value_fn`.
@@ -199,7 +199,7 @@ class Learner:
         """One optimiser step on `batch`: `gradient`, then `apply`. Also returns the objective.
 
         Args:
-            state: It may be a pair, whose second state holds parameters of the method's own. Both
+            state: A `TrainState`, or a pair whose second holds the method's own parameters. Both
                 are then trained, and `loss` takes those parameters as its last argument.
         """
         if isinstance(state, TrainState):
@@ -231,7 +231,7 @@ class Learner:
         penalty: Callable[[PyTree], jax.Array] | None = None,
         features: bool = False,
     ) -> tuple[TrainState, jax.Array, jax.Array]:
-        """`step`, and the outputs of its training pass."""
+        """Like `step`, but also returns the model's outputs from the training pass."""
         objective = self._objective(state.weights, batch, key, loss, penalty, features)
         (value, (stats, outputs)), grads = jax.value_and_grad(objective, has_aux=True)(state.params)
         extra = {"value": value, "value_fn": lambda params: objective(params)[0]}

@@ -1,7 +1,7 @@
 """Loops of a traced length that work with `jax.grad` and with JAX's debugging flags.
 
-They run as `jax.lax.while_loop`, which takes no spare turn. Only a gradient replaces that with a
-scan over the most turns that the loop can take.
+They run as `jax.lax.while_loop`, which wastes no iterations. Under differentiation that is replaced
+by a scan over the maximum number of iterations.
 """
 
 import math
@@ -36,14 +36,16 @@ def while_loop(
     """`carry = step(carry)` while `goes_on(carry)`.
 
     Args:
-        most: The most turns that it can take, or the message for a gradient if that is unknown.
+        most: The maximum number of iterations. If that is unknown, the error message to raise when
+            the loop is differentiated.
     """
     if is_eager():
         return jax.lax.while_loop(goes_on, step, carry)
     try:
         return _differentiable(goes_on, step, carry, most)
     except FloatingPointError:
-        # Under `jax_debug_nans` the error names only the loop. Find the turn, and then the line.
+        # Under `jax_debug_nans` the error names only the loop. Find the failing iteration, and
+        # rerun it without `jit` to find the line.
         compiled = jax.jit(step)
         while goes_on(carry):
             try:
@@ -55,7 +57,7 @@ def while_loop(
 
 
 def _differentiable(goes_on: Callable, step: Callable, carry: Carry, most: int | str) -> Carry:
-    # A custom derivative sees only its arguments, so what the functions close over becomes one.
+    # A custom derivative sees only its arguments, so closed-over values are passed as arguments.
     tree: Any
     leaves, tree = jax.tree.flatten(carry)
     test, (body, after) = (
@@ -64,7 +66,7 @@ def _differentiable(goes_on: Callable, step: Callable, carry: Carry, most: int |
     )
     if tree != jax.tree.structure(after):
         raise TypeError(f"A loop's state changed from {tree} to {jax.tree.structure(after)}.")
-    # What no turn changes stays out of the carry, or a gradient would keep a copy for each turn.
+    # Unchanged leaves stay out of the carry, or a gradient would store a copy for each iteration.
     moves = [old is not new for old, new in zip(body.jaxpr.invars, body.jaxpr.outvars, strict=True)]
     test_jaxpr, body_jaxpr = test.jaxpr, body.jaxpr
 
@@ -103,7 +105,7 @@ def _differentiable(goes_on: Callable, step: Callable, carry: Carry, most: int |
 
 
 def _scanned(goes_on: Callable, step: Callable, carry: Carry, most: int) -> Carry:
-    """The same loop at a static length. Its gradient runs each turn again, to keep none's work."""
+    """The while loop as a fixed-length scan. Its gradient recomputes each step to save memory."""
     if most > _MOST_KEPT:
         inner = math.isqrt(most)
         return _scanned(

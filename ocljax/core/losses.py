@@ -45,7 +45,7 @@ def check_counts(y: np.ndarray) -> None:
 
 
 def cross_entropy() -> None:
-    """The default for a classification."""
+    """Softmax cross-entropy, the default for a classification."""
 
 
 LOSSES: dict[str, tuple[Any, str]] = {
@@ -61,7 +61,7 @@ _CLASS_WEIGHT = Setting(
 
 
 def loss_for(task: Task, given: Loss | str | Mapping[str, Any] | None) -> Loss | None:
-    """From a function, a name, or a `name` with its settings."""
+    """Resolve a function, a name, or a mapping of `name` and settings to a loss (None: default)."""
     if callable(given) or (given is None and not task.in_logs):
         return given
     given = given or "poisson"
@@ -88,7 +88,7 @@ def read_class_weight(raw: Any) -> ClassWeights:
 
 
 def weights_by_number(class_weight: ClassWeights, classes: Sequence[str] | None) -> Any:
-    """`balanced` or None as they are, or else a weight for each class, by default 1."""
+    """A weight for each class in order, 1 if not given. `balanced` and None pass through."""
     if class_weight == "none":
         return None
     if class_weight is not None and classes is None:

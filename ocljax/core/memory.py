@@ -1,4 +1,4 @@
-"""What a bounded memory of row ids keeps."""
+"""Eviction rules: which row ids a bounded replay memory keeps."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -37,11 +37,11 @@ class Offer:
 
     @property
     def arrivals(self) -> jax.Array:
-        """Each row's number among all rows ever offered, which is its slot while there is room."""
+        """Each row's index among all rows ever offered. Until the memory fills, it is the slot."""
         return self.offered + jnp.arange(len(self.batch.mask))
 
     def write(self, per_slot: jax.Array, slots: jax.Array, per_row: jax.Array) -> jax.Array:
-        """A rule's own array, with each row's value in the slot where that row will end up."""
+        """Copy `per_slot`, writing each row's `per_row` value to the slot that the row will get."""
         return put(per_slot, final_slots(self, slots), per_row)
 
 
@@ -70,7 +70,7 @@ Eviction: TypeAlias = Literal["fifo", "reservoir"]
 
 
 def evicted_slots(eviction: Eviction, arrivals: Array, capacity: int, key: Array) -> Array:
-    """The slot of each row, by its number among all that were offered; padding to drop it."""
+    """The slot that each row overwrites, or -1 to drop it. `arrivals` is as in `Offer`."""
     if eviction == "fifo":
         return arrivals % capacity
     xp, slots = namespace(arrivals, key), below(seed_of_words(key), arrivals, arrivals + 1)

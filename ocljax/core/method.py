@@ -26,7 +26,7 @@ Update: TypeAlias = Callable[[Learner, TrainState, PyTree, Batches, jax.Array], 
 
 
 class Drawn(dict[str, Batch]):
-    """Batches by name, which explain a name that was never declared."""
+    """Batches by draw name. Looking up an undeclared name raises an explanatory error."""
 
     def __missing__(self, name: str) -> Batch:
         raise InputError(
@@ -44,10 +44,10 @@ jax.tree_util.register_pytree_node(
 
 @dataclass(frozen=True)
 class GivesOutputs:
-    """Decorates an update that has a fourth result: its training pass's outputs for its `Epoch`.
+    """Decorates an update that also returns the training pass's outputs for its `Epoch` batch.
 
-    In real time they can stand for that batch's predictions, which saves a pass. A method that
-    wraps this update, or replaces it, has an ordinary one again.
+    The real-time protocol can reuse them as that batch's predictions, which saves a forward pass.
+    A method that wraps or replaces the update loses this shortcut.
     """
 
     with_outputs: Callable[..., UpdatedWithOutputs]
@@ -94,8 +94,8 @@ class Method:
             diagnostics are scalars by name, and one of them is `loss`.
         init: `(learner, state) -> extra`, from the initial model. It may use `learner.key`.
         draws: The batches that `update` receives, by name. Exactly one is an `Epoch`.
-        epochs: Epochs a period, under OCL-PDS.
-        steps: Updates a trained batch, in real time. It may be a fraction, or 0.
+        epochs: Epochs per period, under OCL-PDS.
+        steps: Updates per trained batch, in real time. It may be a fraction, or 0.
         begin: `(learner, state, extra) -> extra`, at the start of each period. In real time that
             is before the first update on a batch that reaches into the period.
         serve: `(state, extra) -> Weights`, the weights that predict. By default, `state.serving`.
@@ -103,7 +103,7 @@ class Method:
             weights are those that `serve` gives, and the learner has only the model and the task.
         observe: `(learner, state, extra, batch) -> extra`, on scored rows when their labels arrive,
             before they are trained on, and whether or not they are.
-        memory: What a bounded memory keeps.
+        memory: The eviction rule of a bounded memory.
         payload: `(learner, state, extra, batch) -> pytree`, rows first. It is stored with each row
             once that has been trained on, and comes back as `batch.payload` in later draws.
         row_ids: Whether batches have `ids`. With a payload they always have.
@@ -147,7 +147,7 @@ class Method:
         return self.row_ids or self.payload is not None
 
     def served(self, state: TrainState, extra: PyTree) -> Weights:
-        """All that a prediction needs, as the weights of `predictor`."""
+        """Everything that prediction needs, packed as the `Weights` that `predictor` takes."""
         weights = self.serve(state, extra)
         if not self.predict:
             return weights
@@ -155,7 +155,7 @@ class Method:
         return Weights(weights.params, {"model": weights.stats, "method": own})
 
     def predictor(self, model: Model, task: Task) -> Model:
-        """What predicts: `model`, or this method's own rule in the form of a model."""
+        """The model to predict with: `model` itself, or the `predict` hook wrapped as a `Model`."""
         if not (predict := self.predict):
             return model
 
@@ -178,7 +178,7 @@ class Method:
 
     @property
     def pools(self) -> set[str]:
-        """Those that it draws on, for any purpose. No union is among them."""
+        """The pools that the method, its memory rule or its labeller reads, unions expanded."""
         for_memory = self.memory.draws if isinstance(self.memory, MemoryRule) else {}
         own = {part for draw in (*self.draws.values(), *for_memory.values()) for part in draw.parts}
         return own | (self.labeller.trainer.pools if self.labeller else set())
@@ -193,7 +193,7 @@ class Method:
 
     @property
     def demand(self) -> str:
-        """All that decides which rows it asks for. Its traced settings must have their values."""
+        """A string of all that decides which rows the method reads. Settings must be concrete."""
         memory = self.memory.draws if isinstance(self.memory, MemoryRule) else self.memory
         labeller = self.labeller and self.labeller.trainer.demand
         demand = str((self.draws, int(self.epochs), self.steps, memory, labeller))
@@ -203,7 +203,7 @@ class Method:
 def wrap(base: Method, **changes: Any) -> Method:
     """A method like `base`, whose `extra` is the pair `(base's extra, its own)`.
 
-    Give at least `init` and `update`. Hooks that are not given keep working on the first half.
+    Give at least `init` and `update`. The other hooks of `base` keep working, on `extra[0]`.
 
     >>> import ocljax
     >>> base = ocljax.nbo()

@@ -1,4 +1,4 @@
-"""What a metric needs and which way is better. It loads no JAX, so a report need not either."""
+"""Metric definitions. This module does not import JAX, so that reports can do without it."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -48,7 +48,7 @@ class Metric:
 
     @property
     def sign(self) -> int:
-        """A score times this is higher when it is better."""
+        """1 or -1, so that a higher `sign * score` is always better."""
         return 1 if self.higher_is_better else -1
 
     @property
@@ -63,7 +63,7 @@ class Metric:
 
 @dataclass(frozen=True)
 class Ranking(Metric):
-    """A metric that only ranks the rows. It gets log-odds, since probabilities round to 1.
+    """A metric of how the rows are ranked. It gets log-odds, as probabilities can round to 1.
 
     Attributes:
         positive: The one class that it scores. By default the second of two, or each in turn.
@@ -82,12 +82,12 @@ class Ranking(Metric):
 
 
 def _log_odds(logits: np.ndarray) -> np.ndarray:
-    """Of each class against the rest."""
+    """The one-vs-rest log-odds of each class."""
     if logits.shape[1] < 3:
         return logits - logits[:, ::-1]
     is_top = np.arange(logits.shape[1]) == logits.argmax(1)[:, None]
     below = logits - logits.max(1, keepdims=True)
-    # The top class's rivals are summed without it, as subtracting it would leave only round-off.
+    # Sum the other classes directly: subtracting the top one from the total leaves only round-off.
     rivals = np.logaddexp.reduce(np.where(is_top, -np.inf, below), 1, keepdims=True)
     return below - np.where(is_top, rivals, np.log1p(np.exp(rivals) - np.exp(below) * ~is_top))
 
@@ -98,8 +98,10 @@ def _columns(probabilities: np.ndarray) -> np.ndarray:
 
 
 def _over_classes(score: Callable[[np.ndarray, np.ndarray], float]) -> Callable[..., float]:
-    """From a score of the true and false positives at each threshold: its mean over the classes
-    that the rows hold, each against the rest."""
+    """Make a metric from `score(true positives, false positives)`, counted at each threshold.
+
+    The metric is the one-vs-rest mean over the classes that occur in the rows.
+    """
 
     def of_class(is_positive: np.ndarray, scores: np.ndarray, weights: np.ndarray) -> float:
         order = np.argsort(-scores)
@@ -144,7 +146,7 @@ def _brier(actual: np.ndarray, shares: np.ndarray, sample_weight: RowWeights = N
 def _calibration_error(
     actual: np.ndarray, shares: np.ndarray, sample_weight: RowWeights = None
 ) -> float:
-    """Of the likeliest class, in bins of equal width (Guo et al., 2017)."""
+    """Expected calibration error of the top class, in bins of equal width (Guo et al., 2017)."""
     columns, weights = (
         _columns(shares),
         np.ones(len(actual)) if sample_weight is None else sample_weight,
@@ -167,7 +169,7 @@ def _loss(function: Callable[..., float], name: str) -> Metric:
     )
 
 
-# Those without a function are sums over rows, which `Scored` computes under a trace too.
+# Metrics without a function are built from sums over rows, so `Scored` can compute them under jit.
 METRICS = {
     metric.name: metric
     for metric in (

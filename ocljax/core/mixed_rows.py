@@ -1,4 +1,4 @@
-"""A text or an image with a table's columns, in one array, so that it is stored as any row is."""
+"""Packs a text or an image with tabular columns into one array, to be stored like any other row."""
 
 import math
 from dataclasses import dataclass
@@ -12,7 +12,7 @@ from ocljax.core.rows import ceil_div
 
 @dataclass(frozen=True)
 class MixedRows:
-    """Each of `rows`, lengthened by the bytes of its float32 `columns`."""
+    """A view of `rows` in which each row has the raw bytes of its float32 `columns` appended."""
 
     rows: HostRows
     columns: HostRows
@@ -50,7 +50,7 @@ def with_columns_of(x: HostRows, rows: HostRows) -> HostRows:
 
 
 def unmixed(x: jax.Array, width: int) -> tuple[jax.Array, jax.Array]:
-    """A batch of `MixedRows` as its texts or images, and its columns."""
+    """Split a batch of `MixedRows` into its texts or images, and its `width` float32 columns."""
     length, each = x.shape[1] - _room(width, x), 4 // x.dtype.itemsize
     parts = x[:, length:].reshape(len(x), -1)[:, : width * each]
     parts = parts.reshape(len(x), width, each) if each > 1 else parts
@@ -58,5 +58,5 @@ def unmixed(x: jax.Array, width: int) -> tuple[jax.Array, jax.Array]:
 
 
 def _room(width: int, rows: HostRows | jax.Array) -> int:
-    """How many tokens, or lines of pixels, so many columns take."""
+    """The number of tokens, or lines of pixels, needed to hold `width` float32 columns."""
     return ceil_div(4 * width, math.prod(rows.shape[2:]) * rows.dtype.itemsize)

@@ -29,7 +29,7 @@ _marks: ContextVar[list[_Mark] | None] = ContextVar("marks", default=None)
 
 
 def mark_features(features: jax.Array) -> jax.Array:
-    """Name a model's penultimate features, from inside its forward pass, and give them back.
+    """Mark an array as the model's penultimate features, inside its forward pass, and return it.
 
     Without it, a Linen or NNX module's features are the input of the last dense layer it calls.
 
@@ -52,7 +52,7 @@ def features_are_wanted() -> bool:
 
 
 def guess_features(features: jax.Array) -> None:
-    """For an adapter: the input of a dense layer. The last one counts, unless any is marked."""
+    """Record a dense layer's input. The last one is the features, unless the model marks any."""
     if (marks := _marks.get()) is not None:
         marks.append(_Mark(features, get_opaque_trace_state(), True))
 
@@ -67,7 +67,7 @@ class Model:
             `[rows, task.outputs]`. A `key` means training mode and None means eval mode.
             Rows whose `mask` is False must not reach the statistics.
         pretrained: `weights -> Weights`, run on the host: puts pretrained tensors in place of
-            random ones. It is apart from `init` so that no program holds them as constants.
+            random ones. It is separate from `init` so that they are not compiled in as constants.
         features: `(weights, x) -> [rows, width]`, the backbone's output in eval mode. Without a
             `head`, these are the penultimate features.
         head: The rest of the network, as a model of those features.
@@ -121,7 +121,7 @@ class Model:
 
 @dataclass(frozen=True)
 class Adapted(Model):
-    """A Flax module as a model. `mode_flags` gives the names by which it is told its mode."""
+    """A Flax module as a model. `mode_flags` gives the names of its train/eval switches."""
 
     mode_flags: Callable[[], set[str]] = set
 
@@ -129,7 +129,7 @@ class Adapted(Model):
 def adapted(
     init: Callable[..., Weights], apply: Callable[..., Any], mode_flags: Callable[[], set[str]]
 ) -> Adapted:
-    """Its `features` are the penultimate ones."""
+    """Build an `Adapted` model whose `features` function gives the penultimate features."""
 
     def features(weights: Weights, x: PyTree) -> jax.Array:
         mask = jax.numpy.ones(len(jax.tree.leaves(x)[0]), bool)

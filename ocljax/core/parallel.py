@@ -18,17 +18,17 @@ def batch_devices() -> int:
 
 
 def divided(x: PyTree) -> PyTree:
-    """Once a method has rearranged a batch, XLA may give every device all of it."""
+    """Shard `x` by rows again, as XLA may replicate a batch that a method has rearranged."""
     if batch_devices() == 1:
         return x
     return jax.lax.with_sharding_constraint(x, PartitionSpec(BATCH_AXIS))
 
 
 def mapped(function: Callable[..., PyTree], *stacked: PyTree) -> PyTree:
-    """`function` for each of several models, which are stacked along a leading axis.
+    """Apply `function` to each of several models, which are stacked along a leading axis.
 
-    Under `vmap` convolutions become grouped ones, whose batches XLA does not divide among devices.
-    A debugger should see one model's numbers at a time.
+    Uses a loop in place of `vmap` in a data-parallel run, since XLA does not shard the grouped
+    convolutions that `vmap` makes, and without `jit`, so that a debugger sees one model at a time.
     """
     if batch_devices() == 1 and not is_eager():
         return jax.vmap(function)(*stacked)
@@ -36,7 +36,7 @@ def mapped(function: Callable[..., PyTree], *stacked: PyTree) -> PyTree:
 
 
 def on_own_rows(function: Callable[[PyTree, PyTree], PyTree]) -> Callable[[PyTree, PyTree], PyTree]:
-    """`function(shared, rows)`, with each device given only its share of the rows."""
+    """Wrap `function(shared, rows)` so that each device runs it on its own shard of the rows."""
     if batch_devices() == 1:
         return function
     rows = PartitionSpec(BATCH_AXIS)

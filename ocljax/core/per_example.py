@@ -27,7 +27,7 @@ def scan_example_gradients(
 ) -> tuple[Carry, jax.Array | None]:
     """Pass the rows' eval-mode gradients to `consume`, a chunk at a time. Padding gives zeros.
 
-    `consume(carry, gradients)` returns the next carry, and an array with an entry a row, or None.
+    `consume(carry, gradients)` returns the next carry, and either one entry per row or None.
     """
     rows, devices = len(batch.mask), batch_devices()
     each = chunk or max(1, _CHUNK_NUMBERS // optax.tree.size(weights.params))
@@ -77,7 +77,7 @@ def fisher_diagonal(
     True
 
     Args:
-        learner: As a method is given it.
+        learner: The `Learner` that the method's hooks receive.
         weights: Where the gradients are taken.
         batch: The rows, with their labels.
         chunk: The most gradients to hold at once. By default they fill at most 1 GiB. A model of

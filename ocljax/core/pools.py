@@ -56,7 +56,7 @@ def pool_for(draw: Draw, pools: Pools) -> Pool:
 
 
 def within_spans(pool: Pool, positions: Array) -> Iterator[tuple[Span, Array]]:
-    """Each span, with `positions` of the whole pool as they count from that span's start."""
+    """Yield each span, with the pool-wide `positions` made relative to that span's start."""
     for span in pool:
         yield span, positions
         positions = positions - span.size

@@ -20,7 +20,7 @@ _GOLDEN = np.uint32(0x9E3779B9)
 
 
 def jit_unless_numpy(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Traced once for JAX arrays. NumPy arrays go straight in, and their integers may wrap."""
+    """Jit `function` for JAX arrays. For NumPy arrays call it directly, with overflow allowed."""
     jitted = jax.jit(function)
 
     @functools.wraps(function)
@@ -55,7 +55,7 @@ def fold(seed: Array, counter: Index) -> Array:
 
 
 def seed_of(key: jax.Array | int) -> Array:
-    """For a number, the seed of `jax.random.key(number)`."""
+    """The uint32 seed for a JAX key. An integer is treated as `jax.random.key(integer)`."""
     is_number = np.ndim(key) == 0 and jnp.issubdtype(jnp.result_type(key), np.integer)
     return seed_of_words(namespace(key).array([0, key]) if is_number else jax.random.key_data(key))
 
@@ -65,7 +65,7 @@ def seed_of_words(words: Array) -> Array:
 
 
 def step_key(seed: Array, step: Index) -> Array:
-    """The key for a step, as two words on a last axis. A plan holds keys in this form."""
+    """A step's random key, as two uint32 words on the last axis: the form that plans store."""
     seed = fold(fold(seed, 0), step)
     return fold(namespace(seed).asarray(seed)[..., None], np.arange(2))
 
@@ -97,16 +97,16 @@ def shuffled(seed: Array, positions: Array, size: Index) -> Array:
         partner = pivot - position
         partner += (partner >> 31) & size
         pair = xp.maximum(position, partner).view(np.uint32)
-        # The top bit of that fold, which the end of `_mix` would not change.
+        # The coin is the top bit of `fold(round seed, pair)`. `_mix`'s last step cannot change it.
         is_heads = _scramble(coins + pair * _GOLDEN).view(np.int32) >> 31
         return position + ((partner - position) & is_heads)
 
     def of_round(number: Index) -> tuple[Array, Array]:
-        """Its pivot, and the part of `fold(its seed, pair)` that is the same for every pair."""
+        """A round's pivot, and the part of `fold(round seed, pair)` that all pairs share."""
         return below(seed, 2 * number, size), _mix(fold(seed, 2 * number + 1)) + _GOLDEN
 
     if shape in (np.shape(seed), np.shape(size)):
-        # Every position has a shuffle of its own, so all rounds' numbers would fill the memory.
+        # Each position has its own shuffle, so precomputing all rounds would take too much memory.
         return _fold_rounds(lambda at, n: swap_or_not(at, *of_round(n)), positions, rounds)
     ahead = of_round(rounds.reshape(-1, *[1] * len(shape)))
     return _fold_rounds(lambda at, numbers: swap_or_not(at, *numbers), positions, ahead)

@@ -25,7 +25,10 @@ def namespace(*arrays: Any) -> Any:
 
 
 def device_dtype(value: Any) -> np.dtype:
-    """A Python number has 32 bits even under `jax_enable_x64`, or it would widen the weights."""
+    """The dtype of `value` on the device.
+
+    Python numbers stay 32-bit even under `jax_enable_x64`, so that they do not widen the weights.
+    """
     if hasattr(value, "dtype"):
         return jax.dtypes.canonicalize_dtype(value.dtype)
     return np.dtype({bool: np.bool_, int: np.int32, float: np.float32}[type(value)])
@@ -41,7 +44,7 @@ def lookup(values: Array, positions: Index, fill: int = 0) -> Array:
 
 
 def put(values: Array, positions: Array, new: Array) -> Array:
-    """A copy of `values` with `new` at `positions`, of which padding is left out."""
+    """A copy of `values` with `new` written at `positions`. Padding positions are skipped."""
     if namespace(values, positions, new) is np:
         values, inside = values.copy(), (positions >= 0) & (positions < len(values))
         values[positions[inside]] = new[inside]
@@ -64,10 +67,10 @@ class Batch:
         y: Class numbers, or standardised targets. Zero in rows without a label.
         mask: False for padding.
         pseudo: True where `y` is a pseudo-label.
-        payload: What the method's `payload` stored with each row. Zero for a row that has none
-            yet, as a new row has not.
-        row_ids: Behind `ids`.
-        weight: Each row's, if the data has weights. They are 1 on average.
+        payload: What the method's `payload` hook stored with each row. Zero for rows that have
+            none yet, such as new rows.
+        row_ids: The value of `ids`, or None if the method did not ask for ids.
+        weight: Each row's sample weight, if the data has weights. They are 1 on average.
     """
 
     x: PyTree
@@ -89,13 +92,13 @@ class Batch:
         return self.row_ids
 
     def weighted(self, per_row: jax.Array) -> jax.Array:
-        """Each row's number times its weight, and zero for padding."""
+        """`per_row` times each row's weight, and zero for padding."""
         per_row = jnp.where(self.mask, per_row, 0)
         return per_row if self.weight is None else per_row * self.weight
 
     def mean(self, per_row: jax.Array) -> jax.Array:
-        """The weighted mean of one number a row over the real rows; zero if there are none."""
-        # Not by the batch's own total weight, which in a small batch would level the weights.
+        """The weighted mean of `per_row` over the real rows; zero if there are none."""
+        # Divide by the row count: dividing by a small batch's total weight would cancel weights.
         return self.weighted(per_row).sum() / jnp.maximum(self.mask.sum(), 1)
 
     def take(self, positions: jax.Array) -> "Batch":
@@ -107,7 +110,7 @@ class Batch:
         return replace(taken, row_ids=lookup(self.row_ids, positions, PADDING))
 
     def join(self, other: "Batch") -> "Batch":
-        """This batch's rows, then the other's. It has payloads or ids only if both have."""
+        """Concatenate two batches. The result has payloads or ids only if both of them do."""
         lacking: dict[str, Any] = {
             name: None
             for name in ("payload", "row_ids")

@@ -111,7 +111,7 @@ def settings_of(factory: Callable[..., Any]) -> dict[str, Setting]:
 
 
 def checked(factory: Callable[P, T]) -> Callable[P, T]:
-    """Hold a factory's arguments to their annotations. Arrays pass, as they may be traced.
+    """Validate a factory's arguments by their annotations. JAX arrays pass, as they may be traced.
 
     >>> checked(lambda size=1: size)(3)
     3

@@ -18,10 +18,10 @@ class Store:
     Attributes:
         x: An array or a pytree of arrays on the device, or `Streamed` rows on the host.
         known: False where a row has no target.
-        weight: Each row's, if there are any.
+        weight: Each row's sample weight, if the data has weights.
         batch_sharding: How a batch's rows are spread over devices, in a data-parallel run.
-        held: If `x` is only a block of the rows, their ids, in order.
-        skips: Whether some rows may be stand-ins for damaged ones, which count as padding.
+        held: The sorted ids of the rows in `x`, if `x` holds only a block of the data.
+        skips: Whether `x` may hold placeholders for damaged rows, which count as padding.
     """
 
     x: PyTree
@@ -68,7 +68,7 @@ class Store:
         return jnp.pad(ids, (0, -len(ids) % devices), constant_values=PADDING)
 
     def _on_each_device(self, function: PyTree) -> PyTree:
-        """Each device, and so each host, reads only its own share of a batch."""
+        """Wrap `function` so that each device, and so each host, reads only its shard of ids."""
         if not self.batch_sharding:
             return function
         mesh, spec = self.batch_sharding.mesh, self.batch_sharding.spec

@@ -75,12 +75,13 @@ class Stream:
         train: Each period's training part, in time order.
         heldout: Each period's held-out part.
         regression: The regression set's training part, then its test part.
-        spare: For each period, other rows of its distribution, if the oracle has any.
+        spare: For each period, other rows from the same distribution, for the oracle to train on.
         initial_classes: For each class, whether the initial model's rows hold it.
         target_mean: With `target_scale`, turns a standardised target back into its own units.
         unpadded: The real length of a stream whose arrays and extent are padded to round sizes.
         delays: For each row, how late its label is: in stream batches, or in periods.
-        late: Under OCL-PDS, rows that are not scored online, by the period whose labels they join.
+        late: Under OCL-PDS, rows that are trained on but never scored online, grouped by the period
+            in which they are learned from.
         labels: The classes' names, in the order of their numbers, if a config read them.
     """
 
@@ -100,7 +101,7 @@ class Stream:
     labels: tuple[str, ...] | None = field(default=None, metadata={"static": True})
 
     def delayed(self, delays: Array) -> "Stream":
-        """The stream with each label late by so many batches or periods, rounded up."""
+        """A copy in which each row's label is `delays` batches or periods late, rounded up."""
         delays, known = np.asarray(delays, float), np.asarray(self.store.known)
         if delays.shape != known.shape:
             raise InputError(f"There are {len(known)} rows, but delays of shape {delays.shape}.")

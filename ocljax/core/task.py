@@ -18,7 +18,7 @@ _STEEPEST = 15
 
 
 def bounded_exp(x: Array) -> Array:
-    """exp, which goes on as a straight line where it would come to overflow."""
+    """`exp(x)`, continued as a straight line above `_STEEPEST` so that it does not overflow."""
     xp = namespace(x)
     return xp.exp(xp.minimum(x, _STEEPEST)) * (1 + xp.maximum(x - _STEEPEST, 0))
 
@@ -30,7 +30,7 @@ def _cross_entropy(logits: jax.Array, is_label: jax.Array) -> jax.Array:
 
 @_cross_entropy.defjvp
 def _cross_entropy_jvp(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
-    """The closed form takes two reductions fewer, each of which is a kernel on a GPU."""
+    """The closed-form derivative, which saves two reductions, each a kernel launch on a GPU."""
     (logits, is_label), logs = primals, jax.nn.log_softmax(primals[0])
     slopes = jnp.exp(logs) - is_label.astype(logits.dtype)
     return -jnp.where(is_label, logs, 0).sum(-1), (slopes * tangents[0]).sum(-1)
@@ -41,7 +41,7 @@ class Task:
     """Classification into `classes` classes, or regression when that is None.
 
     Attributes:
-        own_loss: In place of the usual one.
+        own_loss: A loss to use in place of cross-entropy or squared error.
         class_weights: A factor on the loss of each class's rows.
         in_logs: Whether a regression's output is the logarithm of its prediction.
     """

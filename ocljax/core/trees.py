@@ -39,10 +39,10 @@ def largest(tree: PyTree) -> jax.Array:
 
 
 def unit(tree: PyTree) -> PyTree:
-    """The tree at length 1; zero stays zero."""
+    """Scale the tree to unit L2 norm. A tree of zeros stays zero."""
     # Squares of very large or small numbers leave float32's range, so rescale first.
     tree = divide_or_zero(tree, largest(jax.tree.map(jnp.abs, tree)))
-    # Its square is now at least 1, unless it is zero, where the root would have no gradient.
+    # The squared norm is now 0 or at least 1. The floor avoids sqrt(0), which has no gradient.
     return divide_or_zero(tree, jnp.sqrt(jnp.maximum(dot(tree, tree), 0.5)))
 
 
@@ -54,9 +54,9 @@ def squared_distance(a: PyTree, b: PyTree, weights: PyTree | None = None) -> jax
 
 
 def packed(tree: PyTree) -> tuple[list[jax.Array], Callable[[list[jax.Array]], PyTree]]:
-    """The large leaves, then the small ones as one vector; and the function that undoes this.
+    """A list of the large leaves and one vector of all the small ones, and a function to unpack it.
 
-    Arithmetic on it takes a kernel or two, where on the tree it takes one for each leaf.
+    Arithmetic on the small leaves then takes a kernel or two, instead of one for each leaf.
     """
     leaves, structure = jax.tree.flatten(tree)
     is_small = [jnp.size(leaf) < _SMALL for leaf in leaves]
@@ -74,7 +74,7 @@ def all_finite(tree: PyTree) -> jax.Array:
 
 
 def narrowed(new: PyTree, old: PyTree) -> PyTree:
-    """`new` in the dtypes of `old`, where `jax_enable_x64` has widened a count or a sum."""
+    """Cast `new` back to `old`'s dtypes, where `jax_enable_x64` has widened a count or a sum."""
 
     def cast(now: Any, was: Any) -> Any:
         is_wider = now.dtype in (jnp.int64, jnp.float64) and was.dtype.kind == now.dtype.kind
