@@ -1,1 +1,1 @@
-"""Protocols own time: they reveal labels, score, fill the pools and call a method."""
+"""Protocols run a method over a stream: they score it, reveal labels and fill its pools."""

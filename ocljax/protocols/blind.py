@@ -9,7 +9,7 @@ _BLOCK_NUMBERS = 2**22
 
 
 def blind_guesses(task: Task, labels: np.ndarray, available: np.ndarray, k: int) -> np.ndarray:
-    """For each count in `available`, the commonest of the last `k` of that many `labels`.
+    """For each count n in `available`, guess the commonest of the last `k` labels in `labels[:n]`.
 
     A regression takes their mean. The lowest class wins a tie; with no labels the guess is 0.
     """
@@ -26,7 +26,7 @@ def blind_guesses(task: Task, labels: np.ndarray, available: np.ndarray, k: int)
 
 
 def blind_outputs(task: Task, labels: np.ndarray, available: np.ndarray, k: int) -> np.ndarray:
-    """Logits for the classes' shares of those labels, with one more label spread over them all."""
+    """Like `blind_guesses`, but gives log class counts as logits, smoothed by adding 1/classes."""
     first = np.maximum(available - k, 0)
     places = (np.flatnonzero(labels == c) for c in range(task.outputs))
     counts = [at.searchsorted(available) - at.searchsorted(first) for at in places]

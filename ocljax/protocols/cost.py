@@ -25,7 +25,7 @@ from ocljax.protocols.trainer import Trainer
 class Cost:
     """The floating-point operations of training on one batch.
 
-    Prediction is not counted, but for what a method's own `predict` adds to the model's.
+    Prediction is not counted, except for the extra work of a method's own `predict` hook.
     """
 
     flops: float
@@ -37,7 +37,7 @@ class Cost:
 
     @property
     def complexity(self) -> Fraction:
-        """The ratio to the nearest twelfth, so that 1.002 skips nothing."""
+        """`ratio` rounded to the nearest twelfth, so that a ratio of 1.002 skips no batches."""
         return Fraction(max(round(12 * self.ratio), 1), 12)
 
 
@@ -77,7 +77,7 @@ def flops_per_batch(
     stream: Stream,
     batch_size: int,
 ) -> float:
-    # A closed form for per-example gradients must not give one model a kinder timetable.
+    # Ignore the dense shortcut for per-example gradients, so that no model gets a cost advantage.
     model, rule = dataclasses.replace(model, dense=None), method.memory
     trainer = Trainer(model, method, optimizer, batch_size, None, ("loss",))
     key = jax.eval_shape(jax.random.key, 0)

@@ -1,4 +1,4 @@
-"""A phase of epochs over pools of rows, as the initial model and each OCL-PDS period have."""
+"""Plans and runs a phase of training epochs: the initial model's, or one OCL-PDS period's."""
 
 from typing import NamedTuple
 
@@ -37,7 +37,10 @@ def phase_length(trainer: Trainer, pools: Pools) -> Array:
 
 
 def most_chunks(trainers: list[Trainer], most_rows: dict[str, int]) -> int | str:
-    """The most traced chunks that their phases take, for a gradient's `while_loop`."""
+    """An upper bound on the chunks in these trainers' phases, for differentiating a `while_loop`.
+
+    If the number of epochs is traced there is no bound, and this returns an error message.
+    """
     if any(isinstance(trainer.method.epochs, jax.core.Tracer) for trainer in trainers):
         return (
             "A gradient cannot go through a traced number of epochs, since the loop's length is "
@@ -55,7 +58,7 @@ def plan_epochs(
     between: tuple[Index, Index],
     room: int,
 ) -> EpochChunk:
-    """The phase's steps that lie `between` two counts. Cutting a phase changes nothing."""
+    """Plan the phase's steps in the range `between`. Chunking does not change any step."""
     xp, draws, length = namespace(seed), trainer.method.draws, phase_length(trainer, pools)
     start, stop = (xp.clip(count, 0, length) for count in between)
     steps = step_numbers(start, stop - start, room)
@@ -84,7 +87,7 @@ def run_epochs(
     masked = masks_steps(store, learning.train.weights)
     learning, _ = run_steps(step, learning, chunk.updates, masked=masked)
     if schedule_free_states(learning.train.opt_state):
-        # The phase's result is its average, and the next phase starts from there.
+        # A schedule-free phase ends on its averaged weights, and the next phase starts from those.
         ended = learner.start(learning.train.serving)
         learning = learning._replace(train=kept_if(chunk.is_last, ended, learning.train))
     return learning.marked_unless(~chunk.is_last | all_finite(learning.train.weights))

@@ -80,7 +80,7 @@ def reveal(groups: Parts, known: Array, alpha: Scalar, seed: Array) -> Feedback:
 
 
 def fixed_delay(label_delay: int | str, stream: Stream) -> int:
-    """What every label waits, on top of its own delay. A column gives only those."""
+    """The delay added to every label's own. It is 0 if `label_delay` names a column of delays."""
     if isinstance(label_delay, str) and stream.delays is None:
         raise InputError(
             f"label_delay names the column '{label_delay}', but this stream has no delays. Give "
@@ -90,9 +90,9 @@ def fixed_delay(label_delay: int | str, stream: Stream) -> int:
 
 
 def as_they_arrive(feedback: Feedback, delays: Array, batch_size: int) -> Feedback:
-    """Each label in the stream batch with which it arrives, when each row has its own delay.
+    """Regroup the revealed labels by the stream batch in which they arrive, given per-row delays.
 
-    Where more arrive at once than a batch holds, the rest wait their turn.
+    If more arrive at once than a batch holds, the rest queue for later batches.
     """
     xp, ids, offsets = namespace(feedback), feedback.ids, feedback.revealed_offsets
     places, batches = xp.arange(len(ids)), xp.arange(len(offsets))
@@ -106,12 +106,12 @@ def as_they_arrive(feedback: Feedback, delays: Array, batch_size: int) -> Feedba
 
 
 def as_periods_end(shown: Feedback, late: Feedback | None, stream: Stream, delay: int) -> Feedback:
-    """Each label in the period in which it arrives. Until then its row counts as hidden.
+    """Regroup the labels by the period in which they arrive. A delayed row counts as hidden.
 
     Args:
         shown: The labels that are ever revealed, in their rows' own periods.
-        late: Those of `stream.late`.
-        delay: For every row after period 0, on top of its own.
+        late: The revealed labels of the rows in `stream.late`.
+        delay: Periods added to the delay of every row after period 0.
     """
     xp, never = namespace(shown), len(shown.revealed_offsets) - 1
 
@@ -133,9 +133,9 @@ def as_periods_end(shown: Feedback, late: Feedback | None, stream: Stream, delay
 
 
 def arrivals(feedback: Feedback, stream: Stream, batch_size: int) -> tuple[Array, Array]:
-    """On the host: the revealed rows as their labels arrive, and how many have before each batch.
+    """The revealed row ids in order of label arrival, and how many have arrived before each batch.
 
-    Only training has to wait its turn. A label is known as soon as it is there.
+    For a host stream. It ignores the queue of `as_they_arrive`, which holds up only training.
     """
     if stream.delays is None:
         return feedback.history, feedback.revealed_offsets

@@ -44,7 +44,7 @@ def _pools(stream: Stream) -> Pools:
 
 @dataclass(frozen=True)
 class InitialTraining(Protocol):
-    """`fit` in pieces, for a host that reports progress or saves between them."""
+    """`fit` in chunks, so that the runner can report progress or save between them."""
 
     def prepare(self, seed: Array, stream: Stream) -> Prepared:
         return {"seed": fold(seed, _INITIAL_LANE)}
@@ -77,7 +77,7 @@ class InitialTraining(Protocol):
 
 
 class InitialRecorder(Recorder):
-    """The position counts steps. Runs may differ in their epochs, and end together."""
+    """Logs initial training, with the position in steps. Runs of unequal epochs end together."""
 
     def new_log(self, runs: int) -> Log:
         return super().new_log(runs) | {"steps": np.ones(runs, np.int64)}
@@ -150,7 +150,7 @@ def fit(
 def trained_on(
     training: InitialTraining, key: jax.Array, stream: Stream, weights: Weights
 ) -> Weights:
-    """All of the training, as one program."""
+    """Train `weights` on the initial rows in one compiled call, and return the result."""
     trainer = training.trainer
 
     @jax.jit

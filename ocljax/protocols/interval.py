@@ -1,7 +1,7 @@
 """Intervals for a regression, by adaptive conformal inference (Gibbs and Candès, 2021).
 
-An interval holds a quantile of the recent online errors. Which quantile is steered by the misses,
-so that the coverage comes out right however the stream drifts.
+An interval's radius is a quantile of the recent online errors. The quantile level rises when
+coverage is too low and falls when it is too high, so that coverage stays on target under drift.
 """
 
 from typing import NamedTuple
@@ -17,9 +17,9 @@ class Band(NamedTuple):
     """Recent predictions and their errors, in the target's own units.
 
     Attributes:
-        quantile: The one that is used now. It may exceed 1.
-        guessed: How many of the errors stand in until there are enough online ones.
-        is_unsigned: Whether no target has been negative.
+        quantile: The current quantile level. It may exceed 1.
+        guessed: How many of `errors` are placeholders, kept until there are enough online errors.
+        is_unsigned: Whether all targets so far have been non-negative.
     """
 
     predicted: np.ndarray
@@ -31,13 +31,13 @@ class Band(NamedTuple):
 
     @classmethod
     def first(cls, y: np.ndarray, coverage: float) -> "Band":
-        """Before any online error, a model is taken to be no better than the median of `y`."""
+        """The starting band, which assumes the errors of always predicting the median of `y`."""
         y = y if len(y) else np.zeros(1)
         errors = np.quantile(np.abs(y - np.median(y)), np.linspace(0, 1, _FEWEST_ERRORS))
         return cls(0 * errors, errors, coverage, coverage, len(errors), bool(y.min() >= 0))
 
     def around(self, predicted: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """`low` and `high`. Where errors have grown with the prediction, so does the width."""
+        """Each prediction's `low` and `high`. If errors grow with its size, so does the width."""
         sizes, errors, count = np.abs(self.predicted), self.errors, len(self.errors)
         # A line through the medians of the smaller and of the larger predictions.
         halves = np.array_split(np.argsort(sizes, kind="stable"), 2)
@@ -52,7 +52,7 @@ class Band(NamedTuple):
         return np.maximum(predicted - half, lowest), predicted + half
 
     def after(self, predicted: np.ndarray, actual: np.ndarray) -> "Band":
-        """Once these rows' labels have arrived."""
+        """The band updated with these predictions and their newly arrived labels."""
         if not (count := len(actual)):
             return self
         quantile, guessed = self.quantile, self.guessed
@@ -79,7 +79,7 @@ def online_intervals(
     Args:
         predicted: NaN for a row that was not predicted online.
         labelled: Row ids, in the order in which their labels arrive.
-        counts: For each row, how many of those had.
+        counts: For each row, how many of `labelled` had arrived when it was predicted.
     """
     bounds, ids = np.full((2, len(y)), np.nan), np.flatnonzero(~np.isnan(predicted))
     ids = ids[np.argsort(counts[ids], kind="stable")]

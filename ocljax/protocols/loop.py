@@ -37,14 +37,14 @@ class Steps(NamedTuple):
 
 
 def step_numbers(first: Array, count: Array, room: int) -> Array:
-    """The steps to plan. NumPy needs only those that are taken, where JAX needs a fixed shape."""
+    """Step numbers from `first`: `count` (at least 1) in NumPy, or a fixed `room` in JAX."""
     if namespace(first, count) is jnp:
         return first + jnp.arange(room, dtype=np.int32)
     return np.arange(first, first + max(count, 1), dtype=np.int32)
 
 
 def planned(each: PyTree, count: Array, room: int) -> Steps:
-    """What was planned for `step_numbers`, in the shapes and types that a program takes."""
+    """Wrap planned arrays as `Steps`. NumPy ones are padded to `room` steps and cast to 32 bits."""
 
     def padded(array: np.ndarray) -> np.ndarray:
         dtype = {"i": np.int32, "f": np.float32}.get(array.dtype.kind, array.dtype)
@@ -103,7 +103,7 @@ def run_steps(
 
 
 def _scan(step: Callable, state: State, each: PyTree) -> tuple[State, PyTree]:
-    """A single step needs no loop, and is then traced and compiled sooner."""
+    """`jax.lax.scan`, but a single step is called directly, which traces and compiles faster."""
     if len(jax.tree.leaves(each)[0]) != 1:
         return jax.lax.scan(step, state, each)
     state, outputs = step(state, jax.tree.map(lambda x: x[0], each))
@@ -111,7 +111,7 @@ def _scan(step: Callable, state: State, each: PyTree) -> tuple[State, PyTree]:
 
 
 def masks_steps(store: Store, weights: Weights) -> bool:
-    """Whether to take a few spare steps, so that the count of steps is checked less often.
+    """Whether to run a few extra steps and discard them, to check the loop condition less often.
 
     A GPU waits for the host at each check, which takes longer than a small model's step.
     """

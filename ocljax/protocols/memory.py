@@ -1,4 +1,4 @@
-"""A memory as a run's state holds it: row ids, and the payloads that a method keeps with them."""
+"""The replay memory in a run's state: row ids, and the payloads that a method stores with them."""
 
 import dataclasses
 from typing import NamedTuple
@@ -13,7 +13,7 @@ from ocljax.core.rows import PADDING, Array, PyTree, lookup, put
 
 
 class Memory(NamedTuple):
-    """Under OCL-PDS, `ids` is None unless the memory is bounded.
+    """A replay memory. Under OCL-PDS, `ids` is None unless the memory is bounded.
 
     Attributes:
         payload: In real time, one for each slot and then for each row of the regression set.
@@ -48,7 +48,7 @@ def rule_for(method: Method, eviction: Eviction | None) -> Eviction | MemoryRule
 
 
 def with_payloads(memory: Memory | None, batches: Batches) -> Batches:
-    """Under OCL-PDS, where payloads are found by row id."""
+    """Attach the stored payloads to each batch. For OCL-PDS, which indexes them by row id."""
     if memory is None or memory.payload is None:
         return batches
     return {

@@ -36,7 +36,7 @@ class Scored:
         loss: The task's loss, without class weights. NaN where the outputs are not numbers.
         period: The period that each row comes from.
         diverged: Whether the run had diverged by the end of the step.
-        weight: Each row's, if the data has weights.
+        weight: Each row's sample weight, if the data has weights.
     """
 
     ids: Any
@@ -62,11 +62,11 @@ class Scored:
         return odds / odds.sum(-1, keepdims=True)
 
     def take(self, rows: Any) -> "Scored":
-        """Some of the entries of the first axis."""
+        """Index every array by `rows` along its first axis."""
         return jax.tree.map(itemgetter(rows), self)
 
     def flattened(self) -> "Scored":
-        """Stacked steps as one list of rows. Any axes before those two stay."""
+        """Merge the step and row axes into one axis of rows, keeping any leading axes."""
         kept, axes = self.ids.shape[:-2], self.ids.ndim
         rows = math.prod(self.ids.shape[-2:])
         return jax.tree.map(lambda x: x.reshape(*kept, rows, *x.shape[axes:]), self)
@@ -113,13 +113,13 @@ class Scored:
                 return metric(
                     rows.actual, given[:, 1] if given.shape[1:] == (2,) else given, weights
                 )
-            except ValueError:  # As scikit-learn says that a class is absent.
+            except ValueError:  # scikit-learn raises this when a class is absent.
                 return np.nan
 
     def standard_error(
         self, metric: Metric | str, random: np.random.Generator, resamples: int
     ) -> float:
-        """Of the score of one list of rows on the host, by the bootstrap."""
+        """The bootstrap standard error of the score, for host arrays with one axis of rows."""
         draws = (random.integers(len(self.ids), size=len(self.ids)) for _ in range(resamples))
         scores = np.array([self.take(rows).score(metric) for rows in draws])
         return (
@@ -130,9 +130,10 @@ class Scored:
 
 
 def window_scores(windows: Scored, metric: Metric) -> tuple[np.ndarray, np.ndarray]:
-    """For host arrays shaped `[windows, rows]`: each one's score, and the score up to its end.
+    """Each window's score, and the running score up to its end, for host arrays `[windows, rows]`.
 
-    A metric that is no sum goes over the rows again for each of those, so it skips some.
+    A metric that is not built from sums must rescore all rows for each running score, so some of
+    those are skipped and left NaN.
     """
     count, width = windows.mask.shape
     if metric.function:
@@ -152,7 +153,7 @@ def window_scores(windows: Scored, metric: Metric) -> tuple[np.ndarray, np.ndarr
 
 
 def matrix_metrics(matrix: np.ndarray) -> dict[str, float]:
-    """`matrix[after][on]` is the accuracy on one task's test rows, after another's training rows.
+    """Summarise `matrix[i][j]`: the accuracy on task j's test rows after training on task i.
 
     >>> matrix_metrics(np.array([[1, 0], [0.5, 0.75]]))["forgetting"]
     0.5
@@ -167,7 +168,7 @@ def matrix_metrics(matrix: np.ndarray) -> dict[str, float]:
 
 
 def _sums(xp: Any, metric: str, scored: Scored, axis: int | None) -> list[Any]:
-    """What a metric needs of the rows on the last axis, as sums that add up over windows."""
+    """The metric's sufficient statistics: sums over the last axis, which add up across windows."""
     mask, predicted, actual = scored.mask, scored.predicted, scored.actual
     each = scored.weighted(1)
     if metric in ("balanced_accuracy", "macro_f1"):

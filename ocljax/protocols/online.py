@@ -36,8 +36,8 @@ class OnlineProtocol(Protocol):
     def run(self, state: Any, stream: Stream, steps: int | None = None) -> tuple[Any, Any]:
         """A scan of `step`, to the stream's end or for `steps` more.
 
-        It gives the state, and each step's scores stacked. If the state is traced, running to the
-        end gives `length(stream)` of them, and those past the end hold only padding.
+        Returns the state, and each step's scores stacked. If the state is traced, running to the
+        end gives `length(stream)` entries, and those past the stream's end hold only padding.
         """
         rows = len(stream.train.ids if state.digest is None else state.digest)
         if rows != len(stream.train.ids) or not self._fits(state, stream):
@@ -60,7 +60,7 @@ class OnlineProtocol(Protocol):
         """A result's `metrics`, and `online_loss`, from what `run` gave. NaN if the run diverged.
 
         Args:
-            metric: As in a config. Under a trace it must be one that is a sum over rows.
+            metric: As in a config. Under a trace it must be one that is built from sums over rows.
         """
         # A set without rows has no score, and is left out as NaN.
         with jax.debug_nans(False):
@@ -73,9 +73,9 @@ class OnlineProtocol(Protocol):
             return {name: value * factor for name, value in found.items()}
 
     def resume(self, state: Any, stream: Stream) -> Any:
-        """The state for a longer stream that begins with the same rows.
+        """Adapt `state` to continue on a longer stream that begins with the same rows.
 
-        Other rows are refused. Under a trace that cannot be done, and the run counts as diverged.
+        Different rows raise an error. Under a trace they cannot, so the run is marked as diverged.
         """
         fresh = self._first_state(state.seed, stream, state.learning.train.weights)
         shorter = len(fresh.digest) < len(state.digest)
@@ -130,17 +130,17 @@ class OnlineProtocol(Protocol):
 
     @abstractmethod
     def _resumed(self, state: Any, fresh: Any, longer: Stream) -> Any:
-        """`fresh`, which is at the start of the longer stream, with the progress of `state`."""
+        """Copy the progress of `state` into `fresh`, the initial state for the longer stream."""
 
 
 def by_suffix(scored: Scored, metric: Metric | str | None) -> dict[str, jax.Array]:
-    """Its scores, by what a result adds to their names."""
+    """Scores keyed by name suffix: "" for `metric`, plus `_mae` and `_rmse` for a regression."""
     errors = ("mae", "rmse") if scored.task.is_regression else ()
     return {"": scored.score(metric)} | {f"_{name}": scored.score(name) for name in errors}
 
 
 def grown(old: PyTree, fresh: PyTree) -> PyTree:
-    """`fresh`, with each array of `old` at the start of its larger one."""
+    """Copy each array of `old` into the start of the matching, larger array of `fresh`."""
     return jax.tree.map(lambda a, b: jax.lax.dynamic_update_slice(b, a, (0,) * a.ndim), old, fresh)
 
 

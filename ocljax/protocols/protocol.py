@@ -1,4 +1,4 @@
-"""What every kind of training offers to the runner."""
+"""The interface through which the runner drives every kind of training."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
@@ -32,7 +32,7 @@ TRACED_ROOM = 64
 class Protocol(ABC):
     """Pure functions over a state, which is a named tuple with a `learning` field.
 
-    Training alternates two of them: `plan` chooses the rows of the next chunk of steps, and
+    Training alternates two functions: `plan` chooses the rows of the next chunk of steps, and
     `run_chunk` takes those steps.
     """
 
@@ -44,7 +44,7 @@ class Protocol(ABC):
 
     @abstractmethod
     def prepare(self, seed: Array, stream: Stream) -> Prepared:
-        """NumPy arrays give NumPy arrays."""
+        """Compute the state's constant fields from the seed and data; in NumPy, given NumPy."""
 
     @abstractmethod
     def start(self, stream: Stream, weights: Weights, seed: Array) -> Any:
@@ -56,7 +56,7 @@ class Protocol(ABC):
     ) -> Any:
         """The next chunk: at most `budget` steps, in arrays with `room` for at least as many.
 
-        Its field `after` has the counters that will follow it. NumPy arrays give NumPy arrays.
+        The chunk's `after` field holds the counters once it has run. NumPy inputs give NumPy.
         """
 
     @abstractmethod
@@ -65,19 +65,19 @@ class Protocol(ABC):
 
     @abstractmethod
     def updates(self, stream: Stream) -> int:
-        """The updates that a run over this host stream makes; the most, if the model decides."""
+        """How many updates a run on this host stream makes, or a bound if the model decides."""
 
     @abstractmethod
     def recorder(self, stream: Stream, scoring: Scoring) -> Recorder:
-        """For a host stream."""
+        """The recorder that logs and scores runs on `stream`, which must be on the host."""
 
     def rows_a_step(self, stream: Stream) -> int:
-        """The most that one step reads."""
+        """The maximum number of rows that one step reads."""
         return self.trainer.rows_an_update
 
     @property
     def plans_every_read(self) -> bool:
-        """Whether a chunk names all the rows whose inputs it reads."""
+        """Whether a planned chunk lists every row whose inputs it reads."""
         return True
 
     def plan_traced(self, state: Any, stream: Stream, budget: Index, room: int) -> Any:
@@ -86,7 +86,7 @@ class Protocol(ABC):
 
 
 def position_of(state: Mapping[str, Array]) -> Position:
-    """From a state's arrays by name."""
+    """Pick the `Position` entries out of a state that has been flattened to arrays by name."""
     return {name: state[name] for name in (*_COUNTERS, *_CHOSEN_ROWS) if name in state}
 
 

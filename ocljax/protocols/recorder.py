@@ -37,15 +37,15 @@ class Summary:
 
 @dataclass(frozen=True)
 class Scoring:
-    """What a recorder keeps.
+    """Settings for what a recorder scores and keeps.
 
     Attributes:
         places: Where held-out rows fall in the stream, if their ids do not say.
         keeps_outputs: Predictions come as logits, with classes on one more axis.
         keeps_rows: The log holds every online prediction, whatever the protocol.
-        diagnostics: The method's own, besides its loss.
+        diagnostics: The names of the method's diagnostics, other than its loss.
         by_task: The periods are a scenario's tasks.
-        written: The standardised targets to score against, if the stream has others to train on.
+        written: The original targets, standardised, to score against if training uses altered ones.
     """
 
     metric: Metric
@@ -58,7 +58,7 @@ class Scoring:
 
 
 class Recorder:
-    """Keeps the log of runs that are in step with each other. It holds nothing of any one run."""
+    """Updates the log of runs that advance in lockstep. All per-run state is in the log."""
 
     def __init__(self, stream: Stream, scoring: Scoring) -> None:
         self.stream, self.scoring, self.metric = stream, scoring, scoring.metric
@@ -89,7 +89,7 @@ class Recorder:
         return np.zeros((runs, rows), float if self.stream.task.is_regression else np.int32)
 
     def diagnostics(self, log: Log) -> dict[str, np.ndarray]:
-        """Each one's mean over the updates from one mark to the next."""
+        """Each diagnostic's mean over the updates between consecutive `marks`."""
         with np.errstate(all="ignore"):
             sums = {key: np.diff(log[f"{key}_at_marks"]) for key in self._marked}
             return {
@@ -98,11 +98,11 @@ class Recorder:
             }
 
     def moment(self, log: Log) -> tuple[int, ...]:
-        """Runs are in step if this is the same for each one's log."""
+        """A key for how far the log has got. Runs with equal keys can advance in lockstep."""
         return (int(log["position"][0]),)
 
     def progress(self, log: Log) -> tuple[int, int]:
-        """How far the runs are, and how far they have to go."""
+        """The work done so far and the total work, in the protocol's own unit."""
         raise NotImplementedError
 
     def position_at(self, share: float) -> int:
@@ -121,14 +121,14 @@ class Recorder:
         return None
 
     def record_scores(self, log: Log, predicted: np.ndarray) -> None:
-        """Takes the predictions for `rows_to_score`."""
+        """Log the predictions for the rows that `rows_to_score` gave."""
 
     def chunk_budget(self, log: Log, budget: int, share: float, is_watched: bool) -> int:
-        """`budget`, or less to stop at `share` of the stream, or to score or report sooner."""
+        """The next chunk's steps: `budget`, or fewer to stop at `share`, or to score or report."""
         return budget
 
     def record_chunk(self, log: Log, report: Report, seconds: float) -> None:
-        """Takes what `Protocol.run_chunk` reported, and each run's share of its time."""
+        """Log a report from `Protocol.run_chunk`. `seconds` is each run's share of its time."""
         for key in self._marked:
             next_mark = self.marks.searchsorted(log["position"][0], "right")
             log[f"{key}_at_marks"][:, next_mark:] = report[key][:, None]
@@ -160,7 +160,7 @@ class Recorder:
         raise NotImplementedError
 
     def cut(self, curves: dict[str, Any], log: Log) -> dict[str, Any]:
-        """The curves of a run that was stopped, without what it never reached."""
+        """Trim a stopped run's curves to the part of the stream that it reached."""
         return curves
 
     def dates(self, times: np.ndarray | None) -> list[str] | None:
@@ -173,15 +173,18 @@ class Recorder:
         return self._dates or None
 
     def summarize(self, log: Log, feedback: Feedback) -> Summary:
-        """`log` is one run's, without the leading axis."""
+        """Compute one run's `Summary` from its log, which has no leading axis of runs."""
         raise NotImplementedError
 
     def in_own_units(self, values: np.ndarray) -> np.ndarray:
-        """A host stream's scale is float64, so a large offset does not round errors away."""
+        """Undo target scaling, in the host's float64 so that a large mean does not hide errors."""
         return in_own_units(self.stream, values)
 
     def beside_truth(self, ids: np.ndarray, predicted: np.ndarray) -> Scored:
-        """`predicted` is in the target's own units, and may have a leading axis of runs."""
+        """Pair predictions with their targets.
+
+        `predicted` is in the target's own units, and may have a leading axis of runs.
+        """
         store, written = self.stream.store, self.scoring.written
         actual = self.in_own_units((store.y if written is None else written)[ids])
         weight = None if store.weight is None else store.weight[ids].astype(float)
@@ -211,7 +214,7 @@ class Recorder:
         return predicted != (self.in_own_units(UNREAD) if is_regression else PADDING)
 
     def mark_if_not_finite(self, log: Log, predicted: np.ndarray) -> None:
-        """Finite weights can still overflow in a prediction."""
+        """Mark runs with non-finite predictions as diverged: finite weights can still overflow."""
         if predicted.dtype.kind == "f":
             broken = ~np.isfinite(predicted).reshape(len(predicted), -1).all(1) & (
                 log["diverged_at"] < 0
@@ -219,7 +222,7 @@ class Recorder:
             log["diverged_at"][broken] = log["updates"][broken]
 
     def blind(self, feedback: Feedback, compute: Callable[[Feedback], Blind]) -> Blind:
-        """Runs that were shown the same labels share their baseline."""
+        """The blind baseline, cached so that runs with the same revealed labels share it."""
         key = hash((feedback.history.tobytes(), feedback.revealed_offsets.tobytes()))
         if key not in self._baselines:
             if len(self._baselines) >= _MOST_BASELINES:
@@ -233,7 +236,7 @@ class Recorder:
         available: np.ndarray,
         score: Callable[[np.ndarray, Metric], float],
     ) -> tuple[dict[str, Any], np.ndarray]:
-        """The result's `baselines`, and the guesses of the best length of history.
+        """Pick the blind baseline's best history length. Returns `baselines` and its guesses.
 
         Args:
             history: The ids of the revealed rows, in time order.
@@ -255,5 +258,5 @@ class Recorder:
 
 
 def beside(curves: dict[str, Any], diagnostics: dict[str, Any]) -> dict[str, Any]:
-    """The diagnostics, under names that the protocol's own curves do not have."""
+    """The diagnostics, with `method_` prefixed to any name that `curves` already uses."""
     return {f"method_{name}" if name in curves else name: x for name, x in diagnostics.items()}

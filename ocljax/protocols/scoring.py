@@ -72,7 +72,7 @@ def predict_batches(
 
 
 def predict(model: Model, weights: Weights, stream: Stream, ids: Tree, batch_size: int) -> Tree:
-    """Outputs for a pytree of id arrays, in one loop that spends nothing on their padding."""
+    """Model outputs for a pytree of id arrays, packed into one loop that skips their padding."""
     flat, unravel = ravel_pytree(ids)
     real = flat >= 0
     places = jnp.where(real, jnp.cumsum(real) - 1, PADDING)
@@ -84,21 +84,21 @@ def predict(model: Model, weights: Weights, stream: Stream, ids: Tree, batch_siz
 
 
 def in_own_units(stream: Stream, values: Array) -> Array:
-    """Class numbers as they are, and standardised targets as they were given."""
+    """Undo the standardisation of regression targets. Class numbers are returned unchanged."""
     if not stream.task.is_regression:
         return values
     return unscaled(values, stream.target_mean, stream.target_scale)
 
 
 def unscaled(values: Array, mean: Array, scale: Array) -> Array:
-    """The float32 that stands for a target of 0 gives exactly that, and not a hair less."""
+    """`values * scale + mean`, except that a standardised target of 0 maps back to exactly 0."""
     xp = namespace(values, mean)
     is_zero = (values == xp.asarray(-mean / scale).astype(np.float32)) & (mean != 0)
     return xp.where(is_zero, 0, values * scale + mean)
 
 
 def scored(stream: Stream, task: Task, ids: jax.Array, outputs: jax.Array, period: Array) -> Scored:
-    """Put the truth beside the outputs for `ids`. `task` has the loss."""
+    """Pair the outputs for `ids` with their targets, and compute each row's loss by `task`."""
     y, mask = lookup(stream.store.y, ids), lookup(stream.store.known, ids)
     loss = task.loss(outputs.reshape(ids.size, task.outputs), y.ravel()).reshape(ids.shape)
     predicted = task.value(outputs) if task.is_regression else outputs.argmax(-1).astype(jnp.int32)

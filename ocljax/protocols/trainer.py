@@ -1,4 +1,4 @@
-"""Calling a method: the part of a state that updates change, and one update."""
+"""`Trainer`, which initialises a method and runs its updates, and the state that they change."""
 
 import dataclasses
 from collections.abc import Callable, Mapping
@@ -38,7 +38,7 @@ class TrainerState(NamedTuple):
     Attributes:
         train: The weights that are trained, and the optimiser's state.
         extra: The method's own state.
-        updates: How many have been made.
+        updates: The number of updates so far.
         diverged_at: How many updates had been made when a loss or a weight stopped being
             finite, or -1.
         totals: The sums of the method's diagnostics over all updates.
@@ -62,11 +62,11 @@ class Trainer:
     """A method with everything that it trains with.
 
     Attributes:
-        diagnostics: Their names, for a method and a model that are known to keep their contracts.
-            Otherwise `init` traces an update to check them.
+        diagnostics: The names of the method's diagnostics, if it and the model are known to be
+            valid. If empty, `init` traces an update to check both and to find the names.
         loss: A function, or the name of one with any settings.
         class_weight: `balanced`, or weights by the classes' names or numbers.
-        keeps_outputs: Whether a prediction is the model's outputs, from which probabilities follow.
+        keeps_outputs: Whether predictions are kept as raw outputs, so that they give probabilities.
     """
 
     model: Model
@@ -148,7 +148,7 @@ class Trainer:
         return Drawn({name: blank(batches_in(d) * self.batch_size) for name, d in draws.items()})
 
     def blank_payload(self, stream: Stream, train: TrainState, extra: PyTree, rows: int) -> PyTree:
-        """Zeros for that many rows, or None if the method keeps no payload."""
+        """A payload of zeros for `rows` rows, or None if the method keeps no payload."""
         if not (payload := self.method.payload):
             return None
         learner = self.learner(stream)
@@ -161,7 +161,7 @@ class Trainer:
         return jax.tree.map(lambda leaf: jnp.zeros((rows, *leaf.shape[1:]), leaf.dtype), shapes)
 
     def locate(self, store: Store, pool: Pool, positions: Array, ids: Array = None) -> Batch:
-        """`pools.locate`, for a batch that the method will see."""
+        """Like `pools.locate`, but also sets `row_ids` if the method asks for them."""
         located = locate(store, pool, positions, ids)
         return dataclasses.replace(located, row_ids=located.x if self.method.has_row_ids else None)
 
@@ -189,13 +189,13 @@ class Trainer:
     ) -> tuple[TrainerState, jax.Array | None]:
         """One update, made when the share `at` of the training phase has gone by.
 
-        Also returns its outputs for the `Epoch` batch, if the method gives them.
+        Returns the new state, and the model's outputs for the `Epoch` batch if the method has them.
         """
         task, counts = learner.task, learning.class_counts
         if counts is not None:
             batch = batches[self.method.epoch_name]
             counts += ((batch.y[:, None] == jnp.arange(task.outputs)) & batch.mask[:, None]).sum(0)
-            # A class that only the other draws hold counts as seen once.
+            # A class that never came up in the `Epoch` batches counts as seen once.
             each = jnp.maximum(counts, 1)
             weights = jnp.maximum(counts.sum(), 1) / jnp.maximum((counts > 0).sum(), 1) / each
             task = dataclasses.replace(task, class_weights=weights)
@@ -240,7 +240,7 @@ def _check_outputs(learner: Learner, weights: Weights) -> None:
 
 
 def _diagnostics_of(updated: PyTree, state: PyTree) -> tuple[str, ...]:
-    """The names of an update's diagnostics, once its result is known to fit the contract."""
+    """Check an update's result against the `Method` contract, and return its diagnostics' names."""
     if not (isinstance(updated, tuple) and len(updated) == 3 and isinstance(updated[2], dict)):
         raise InputError("A method's update must return (state, extra, {'loss': loss}).")
     if "loss" not in updated[2] or any(leaf.shape for leaf in jax.tree.leaves(updated[2])):

@@ -23,7 +23,7 @@ from ocljax.protocols.trainer import Trainer, TrainerState
 
 
 class Guesses(NamedTuple):
-    """The virtual model, and the `size` rows that it has labelled so far."""
+    """The labeller's scratch ("virtual") model, and the `size` rows pseudo-labelled so far."""
 
     virtual: TrainerState
     ids: jax.Array
@@ -32,7 +32,7 @@ class Guesses(NamedTuple):
 
 
 class LabellingChunk(NamedTuple):
-    """Steps of the virtual model, and then batches to label, each with its key."""
+    """Planned training steps for the virtual model, then batches to label, each with a key."""
 
     training: EpochChunk
     batches: Steps
@@ -40,7 +40,7 @@ class LabellingChunk(NamedTuple):
 
 @dataclass(frozen=True)
 class Labelling:
-    """Virtual training steps, and then one step for each batch of unlabelled rows."""
+    """Trains the virtual model, then pseudo-labels the unlabelled rows, one batch per step."""
 
     labeller: Labeller
     real: Trainer
@@ -58,7 +58,7 @@ class Labelling:
             jnp.zeros(room, stream.store.y.dtype),
             jnp.int32(0),
         )
-        # Trace the labelling once now, so that a refusal comes before anything is compiled.
+        # Trace the labelling once now, so that bad settings fail before anything is compiled.
         learner = self.real.learner(stream)
         batch = learner.example()
         eval_shape(lambda: self.labeller.label(learner, weights, batch, jax.random.key(0)))

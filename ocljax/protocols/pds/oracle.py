@@ -29,7 +29,7 @@ from ocljax.protocols.trainer import Schedule, Trainer, TrainerState
 
 
 class OracleState(NamedTuple):
-    """`predictions` are for the period in hand. `feedback` serves only the blind baseline."""
+    """`predictions` are for the current period. Only the blind baseline uses `feedback`."""
 
     period: jax.Array
     fold: jax.Array
@@ -43,7 +43,7 @@ class OracleState(NamedTuple):
 
 
 class FoldChunk(NamedTuple):
-    """Steps of one fold's model, and then batches for it to predict.
+    """Planned training steps for one fold's model, then batches for that model to predict.
 
     Attributes:
         scoring: Each batch, with its rows' places in `ids`.
@@ -63,7 +63,7 @@ class Oracle(Protocol):
 
     A stream with spare rows trains one model a period on them. Any other is cross-fitted: each
     fold of a period is scored by a model trained on the other folds and on all earlier periods.
-    It starts from untrained weights.
+    Every model starts from untrained weights.
     """
 
     folds: int
@@ -88,7 +88,7 @@ class Oracle(Protocol):
     def plan(
         self, position: Position, prepared: Prepared, stream: Stream, budget: Index, room: int
     ) -> FoldChunk:
-        """On the host alone, as only the runner has an oracle."""
+        """Plan the next chunk in NumPy only: the oracle is run by the runner and never traced."""
         period, number, cursor = (position[name] for name in ("period", "fold", "cursor"))
         pools, scored = self._fold(prepared, stream, period, number)
         seed, between = fold(fold(prepared["seed"], period), number), (cursor, cursor + budget)
@@ -158,7 +158,7 @@ class Oracle(Protocol):
 
 
 class OracleRecorder(PDSRecorder):
-    """A period is scored once it is over, by the predictions that its folds' models made."""
+    """Scores each period after it ends, from the predictions that its folds' models made."""
 
     def rows_to_score(self, log: Log) -> np.ndarray | None:
         return None
@@ -177,7 +177,7 @@ class OracleRecorder(PDSRecorder):
 
     def online(self, log: Log) -> Scored:
         rows = super().online(log)
-        return rows.take(rows.mask)  # It predicts only the rows that have a target.
+        return rows.take(rows.mask)  # The oracle predicts only the rows that have a target.
 
     def explain_gaps(self, log: Log) -> list[str]:
         return ["This is an oracle: it trains on labels that no learner could have had yet."]
@@ -194,5 +194,5 @@ def iid_offline(
     alpha: Share,
     folds: Annotated[int, Field(ge=2, le=100)] = 3,
 ) -> Oracle:
-    """An oracle, not a learner: new models that have seen each period's own distribution."""
+    """An oracle, not a learner: fresh models trained on each period's own distribution."""
     return Oracle(Trainer(model, method, optimizer, batch_size, schedule), folds, alpha)

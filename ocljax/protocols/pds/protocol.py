@@ -43,13 +43,13 @@ NO_LIMIT = 2**31 - 1
 
 
 class PDSState(NamedTuple):
-    """Where a run stands.
+    """The state of an OCL-PDS run.
 
     Attributes:
-        period: The next to be learned from. `cursor` counts the steps taken in it.
+        period: The next period to learn from. `cursor` counts the steps taken in it.
         guesses: A labeller's scratch model and its pseudo-labels.
         feedback: Which labels are revealed.
-        digest: A hash of each training row, by which `resume` knows its stream.
+        digest: A hash of each training row, with which `resume` checks the stream.
     """
 
     period: jax.Array
@@ -63,12 +63,13 @@ class PDSState(NamedTuple):
 
 
 class PeriodChunk(NamedTuple):
-    """A stretch of one period's steps.
+    """A planned chunk of one period's steps.
 
     Attributes:
-        begins: Whether the period starts with it, and `ends` whether it is then over.
-        fills_memory: Whether period 0 enters the memory now. `start` does not know its labels.
-        feedback: If the period's rows go to a memory, or to the method's `observe`.
+        begins: Whether this chunk starts the period. `ends` is whether it finishes the period.
+        fills_memory: Whether period 0's rows enter the memory now. `start` cannot add them, as it
+            does not know which labels are revealed.
+        feedback: The revealed labels, if a memory or the method's `observe` needs them.
     """
 
     begins: Array
@@ -86,7 +87,7 @@ class PeriodScores(NamedTuple):
 
     Attributes:
         online: On the period's training part.
-        recent: On the held-out parts of the window's periods, one a row, oldest first.
+        recent: On the held-out parts of the window's periods, stacked with the oldest first.
         regression: On the test regression set.
     """
 
@@ -129,7 +130,7 @@ class PDS(OnlineProtocol):
         return state._replace(memory=self._remembering.init(stream, state.learning))
 
     def score(self, state: PDSState, stream: Stream) -> PeriodScores:
-        """The first half of `step`. It changes nothing."""
+        """Score the model on the next period without learning from it: the first half of `step`."""
         period, extent, trainer = state.period, stream.extent, self.trainer
         window = period - jnp.arange(min(self.window, stream.periods), 0, -1, dtype=jnp.int32)
         heldout = jax.vmap(lambda t: stream.heldout.span(t).at(jnp.arange(extent.longest_heldout)))
@@ -145,9 +146,9 @@ class PDS(OnlineProtocol):
         return PeriodScores(*(scored(stream, trainer.task(stream.task), *part) for part in each))
 
     def advance(self, state: PDSState, stream: Stream, budget: Index) -> PDSState:
-        """The second half of `step`, stopping after `budget` optimiser steps.
+        """Train on the period for at most `budget` optimiser steps: the second half of `step`.
 
-        The period moves on once its last step is taken. Where it is cut changes nothing.
+        The period advances after its last step. Splitting it over calls gives the same result.
         """
         limit = state.cursor + jnp.minimum(budget, NO_LIMIT - state.cursor)
 
@@ -176,7 +177,7 @@ class PDS(OnlineProtocol):
             running &= ~fills_memory | (feedback.revealed(0).size == 0)
         stop, first, labelling = cursor + running * budget, np.int32(0), None
         if self._labelling:
-            # Nor can a step on pseudo-labels be planned until they have all been made.
+            # Steps that train on pseudo-labels cannot be planned until all of those are made.
             first = self._labelling.length(pools)
             stop = xp.where(cursor < first, xp.minimum(stop, first), stop)
             labelling = self._labelling.plan(store, pools, fold(seed, -2), (cursor, stop), room)
@@ -304,7 +305,7 @@ class PDS(OnlineProtocol):
         return longer.train.span(0, state.period).size
 
     def _first_state(self, seed: Array, stream: Stream, weights: Weights) -> PDSState:
-        """A row's hash also holds its period's size, which must not change."""
+        """Also hash each period's size into its rows, so that `resume` refuses a changed period."""
         state, offsets = super()._first_state(seed, stream, weights), stream.train.offsets
         period = jnp.searchsorted(offsets, jnp.arange(len(state.digest)), side="right") - 1
         return state._replace(digest=fold(state.digest, lookup(jnp.diff(offsets), period)))
@@ -315,7 +316,7 @@ class PDS(OnlineProtocol):
         return fresh._replace(**kept, guesses=guesses, memory=memory)
 
     def _most_chunks(self, stream: Stream) -> int | str:
-        """In any period, however many of its labels are revealed."""
+        """An upper bound on the chunks in any period, however many of its labels are revealed."""
         extent, rows = stream.extent, len(stream.train.ids)
         recent = self.capacity or extent.initial + self.window * extent.longest_period
         sizes = dict.fromkeys(("new", "unlabelled", "newest"), extent.longest_period)
@@ -358,7 +359,7 @@ class PDS(OnlineProtocol):
 
 
 def reveal_periods(stream: Stream, alpha: Scalar, seed: Array) -> Feedback:
-    """All of period 0's labels, and the share α of each later period's."""
+    """Reveal all of period 0's labels, and the share α of each later period's."""
     shares = namespace(alpha).where(np.arange(stream.train.count) == 0, 1, alpha)
     return reveal(stream.train, stream.store.known, shares, fold(seed, 0))
 

@@ -13,7 +13,7 @@ from ocljax.protocols.recorder import Blind, Log, Recorder, Report, Scoring, Sum
 
 
 class PDSRecorder(Recorder):
-    """The position counts the periods that have been learned from."""
+    """Logs OCL-PDS runs. The log's position counts the periods that have been learned from."""
 
     def __init__(self, stream: Stream, scoring: Scoring, window: int, trains: bool) -> None:
         super().__init__(stream, scoring)
@@ -74,7 +74,7 @@ class PDSRecorder(Recorder):
         log["scored"] += 1
 
     def record_online(self, log: Log, predicted: np.ndarray) -> None:
-        """Takes the predictions for the next period's rows."""
+        """Score and log the predictions for the next period's rows."""
         period, offsets = int(log["scored"][0]) + 1, self.stream.train.offsets
         ids, first = self.stream.train.rows(period), offsets[period] - offsets[1]
         self.mark_if_not_finite(log, predicted[:, self.stream.store.known[ids]])

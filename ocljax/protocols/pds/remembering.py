@@ -21,7 +21,7 @@ from ocljax.protocols.trainer import Trainer, TrainerState
 
 @dataclass(frozen=True)
 class Remembering:
-    """For a method with a payload, or a run with a bounded memory, or both."""
+    """Updates the memory under OCL-PDS. Needed if the method has payloads or memory is bounded."""
 
     trainer: Trainer
     rule: Eviction | MemoryRule
@@ -54,7 +54,10 @@ class Remembering:
         offered: Span,
         protected: Span | None = None,
     ) -> Memory:
-        """`protected` rows get their payloads, and need no slot."""
+        """Store payloads for the `offered` rows, and offer them to the memory if it is bounded.
+
+        `protected` rows (the regression set) get payloads too, but take no slot.
+        """
         trainer, payload = self.trainer, self.trainer.method.payload
 
         def keep_payloads(memory: Memory, batch: Batch) -> Memory:

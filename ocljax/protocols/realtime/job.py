@@ -28,7 +28,7 @@ Carry: TypeAlias = tuple[TrainerState, Memory]
 
 @dataclass(frozen=True)
 class JobStep:
-    """`(carry, job) -> (carry, predictions)`.
+    """Runs one planned job, as a scan step: `(carry, job) -> (carry, predictions)`.
 
     Attributes:
         trains_on_first_arrival: See `JobPlanner`.
@@ -84,7 +84,7 @@ class JobStep:
     def _predict_by_training(
         self, update: Callable, before: TrainerState, arrivals: Steps, updates: Steps
     ) -> tuple[TrainerState, jax.Array]:
-        """The job's one update, whose training pass gives the first arrival's predictions."""
+        """Run the job's one update, and reuse its outputs as the first batch's predictions."""
 
         def train() -> tuple[TrainerState, jax.Array]:
             learning, outputs = update(before, jax.tree.map(lambda x: x[0], updates.each))
@@ -120,7 +120,7 @@ class JobStep:
         return self.trainer.update(learner, learning, batches, key, number / learner.clock.length)
 
     def _gather(self, memory: Memory, names: Mapping[str, PyTree], draws: Draws) -> Drawn:
-        """The batches with their inputs and payloads, in the order of their declaration."""
+        """Load the planned batches' inputs and payloads, in the order of the declared draws."""
         batches = Drawn()
         for name in names:
             rows = draws.batches[name]
@@ -134,7 +134,7 @@ class JobStep:
         return batches
 
     def _with_held(self, rows: Batch, held: jax.Array) -> Batch:
-        """The model chose what the memory holds, so the plan could only guess these rows."""
+        """Put the ids `held` in memory into `rows`: a plan cannot foresee a `MemoryRule`."""
         ids = jnp.where(held >= 0, held, rows.x)
         y = jnp.where(held >= 0, lookup(self.stream.store.y, held), rows.y)
         row_ids = None if rows.row_ids is None else ids

@@ -26,7 +26,7 @@ from ocljax.protocols.trainer import Trainer
 
 
 class Draws(NamedTuple):
-    """Batches by name, and a key.
+    """The planned batches of one update or memory rule, by draw name, and its random key.
 
     Attributes:
         places: For a method with payloads or a memory rule: each row's slot in the memory. The
@@ -39,7 +39,7 @@ class Draws(NamedTuple):
 
 
 class Arrival(NamedTuple):
-    """A batch to predict. With it come the `labelled` rows of the batch `number`."""
+    """A batch to predict, and the `labelled` rows of batch `number`, whose labels arrive now."""
 
     rows: Batch
     labelled: Batch | None
@@ -52,7 +52,7 @@ class Update(NamedTuple):
 
 
 class Storing(NamedTuple):
-    """The rows to offer to the memory. Either their `slots` are known, or a rule has `draws`."""
+    """Rows to offer to the memory: with planned `slots`, or with `draws` for a `MemoryRule`."""
 
     rows: Batch
     offered: Array
@@ -61,7 +61,7 @@ class Storing(NamedTuple):
 
 
 class Job(NamedTuple):
-    """It predicts the batches that arrive while it runs, and trains on the batch `number`."""
+    """One planned job: predict the batches that arrive while it runs, and train on `number`."""
 
     arrivals: Steps
     number: Array
@@ -93,7 +93,7 @@ class JobPlanner:
 
     @property
     def trains_on_first_arrival(self) -> bool:
-        """Whether a job's one training pass is over a batch that the same weights must predict."""
+        """Whether a job's one training pass can double as the prediction of its first batch."""
         method, is_late = self.trainer.method, self.label_delay or self.stream.delays is not None
         is_plain = method.steps == 1 and method.serves_what_it_trains and not method.observe
         gives_outputs = isinstance(method.update, GivesOutputs) and self.trainer.model.deterministic
@@ -114,7 +114,7 @@ class JobPlanner:
             jobs = Job(arrivals, batch.ravel(), None, None)
             return JobChunk(planned(jobs, count, room), is_last, after)
 
-        # An estimator's stream is only its newest batch.
+        # An estimator plans each batch as a new stream, so `earlier_jobs` keeps the seeds distinct.
         seed = fold(fold(prepared["seed"], 1), job + prepared.get("earlier_jobs", 0))
         rows = np.arange(size, dtype=np.int32)
         pools = self._pools(prepared, held, batch, offered)
@@ -177,7 +177,7 @@ class JobPlanner:
         recall: Callable[[Array], Array] | None,
         key: Array,
     ) -> Draws:
-        """Without `recall`, the memory's rows are those that it held before the chunk."""
+        """Turn positions into batches. Without `recall`, use the memory as of the chunk's start."""
         batches, places, xp = {}, {}, namespace(key)
         capacity = len(pools["recent"][0].ids)
         first_place = {"recent": 0, "past": 0, "regression": capacity}
@@ -212,7 +212,7 @@ class JobPlanner:
         return pools
 
     def _pending(self, batch: Array, room: int) -> Span:
-        """With a delay for each row, they are looked for among the `room` newest rows."""
+        """The rows still awaiting labels. With per-row delays, only among the `room` newest."""
         xp, stream, size = namespace(batch), self.stream, self.trainer.batch_size
         if stream.delays is None:
             late = min(self.label_delay, ceil_div(stream.extent.later, size))
@@ -244,7 +244,9 @@ class JobPlanner:
 def _written_in_turn(
     held: Array, slots: Array, ids: Array
 ) -> tuple[Callable[[Array], Array], Array]:
-    """Each job writes `ids` to `slots`. Returns what each finds in given slots, and what is left.
+    """Simulate a chunk's writes to the memory `held`, in which each job writes `ids` to `slots`.
+
+    Returns `recall(slots)`, the ids that each job finds in those slots, and the final memory.
 
     The writes are sorted by slot and then by job, so that a search finds the latest before a read.
     """

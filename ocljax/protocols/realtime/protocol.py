@@ -40,15 +40,15 @@ from ocljax.protocols.trainer import HEALTHY, Schedule, Trainer, TrainerState
 
 
 class RealtimeState(NamedTuple):
-    """Where a run stands.
+    """The state of a real-time run.
 
     Attributes:
-        job: The next to run.
-        feedback: Which labels are revealed, as `is_revealed` says by row.
+        job: The index of the next job to run.
+        feedback: Which labels are revealed. `is_revealed` is the same as a mask over rows.
         offered: For each job, how many rows are trained on before it.
-        digest: A hash of each training row, by which `resume` knows its stream.
-        before_last: If the stream ends within its last job: `learning` and `memory` as that job
-            found them, so that `resume` can run it again whole.
+        digest: A hash of each training row, with which `resume` checks the stream.
+        before_last: `learning` and `memory` from before the last job, if the stream's end cuts that
+            job short, so that `resume` can rerun it in full.
         resumed_at: How many rows were scored before a `resume`, and are not scored again.
     """
 
@@ -217,7 +217,7 @@ class Realtime(OnlineProtocol):
     def _history(
         self, state: RealtimeState, stream: Stream, first: Array, outputs: jax.Array
     ) -> Scored:
-        """The outputs of the jobs from `first` to `state`, beside the truth."""
+        """Pair the outputs of the jobs from `first` up to `state.job` with their targets."""
         jobs, train = first + jnp.arange(len(outputs), dtype=jnp.int32)[:, None], stream.train
         starts = state.timetable.predicts_from * self.trainer.batch_size
         places = jnp.take(starts, jobs, mode="clip") + jnp.arange(outputs.shape[1], dtype=jnp.int32)

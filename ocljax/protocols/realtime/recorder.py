@@ -18,11 +18,12 @@ _PDS_METRICS = ("avg_online", "avg_recent", "worst_recent", "avg_reg", "worst_re
 
 
 class RealtimeRecorder(Recorder):
-    """The position counts jobs. The log keeps every prediction.
+    """Logs real-time runs. The log's position counts jobs, and it keeps every prediction.
 
     Attributes:
-        looks: For each further score: the job before which it is taken, and its rows.
-        task_ends: In a scenario, the job before which each task is over.
+        looks: For each transfer or regression-set score, the job before which it is taken and the
+            ids of the rows that it scores.
+        task_ends: In a scenario, the index of the first job after each task.
     """
 
     def __init__(
@@ -50,11 +51,11 @@ class RealtimeRecorder(Recorder):
         self.marks = np.append(0, table.predicts_from.searchsorted(stops))
 
     def _job_for(self, batch: int) -> int:
-        """The one whose model predicts this batch."""
+        """The index of the job that predicts this batch."""
         return int(np.searchsorted(self.table.predicts_from, batch, side="right")) - 1
 
     def _looks(self, places: np.ndarray | None) -> dict[str, tuple[int, np.ndarray]]:
-        # A scenario's held-out rows fill its matrix instead.
+        # A scenario's held-out rows are used for its accuracy matrix instead.
         ids = self.stream.heldout.rows(1, 1 if self.scoring.by_task else self.stream.heldout.count)
         follows: Any = np.searchsorted(self.ids, ids) if places is None else places * len(self.ids)
         order = np.argsort(follows, kind="stable")
@@ -112,7 +113,7 @@ class RealtimeRecorder(Recorder):
         super().record_chunk(log, report, seconds)
         log["chunk_start"][:], log["position"][:] = log["position"], report["job"]
         rows, first = self._last_chunk(log), log["chunk_start"][0]
-        # Each job has room for the most batches that any predicts.
+        # Each job's predictions are padded to the most batches that any job predicts.
         counts = np.diff(self.table.predicts_from[first : log["position"][0] + 1])
         jobs, batches = (np.arange(report["predicted"].shape[2]) < counts[:, None]).nonzero()
         predicted = report["predicted"][:, jobs, batches]
@@ -150,7 +151,7 @@ class RealtimeRecorder(Recorder):
         return self.ids[np.minimum(self._ends * self.batch_size, len(self.ids)) - 1]
 
     def _windows(self, predicted: np.ndarray) -> Scored:
-        """Predictions for the whole stream beside the truth, in the curves' stretches."""
+        """Pair the whole stream's predictions with their targets, in one window per curve point."""
         return self.with_predictions(self._truth, _wrapped(predicted, self._truth.mask.shape))
 
     def summarize(self, log: Log, feedback: Feedback) -> Summary:
@@ -182,7 +183,7 @@ class RealtimeRecorder(Recorder):
         return Summary(metrics, baselines, counts, curves, self._explain_gaps(metrics, feedback))
 
     def _blind_baseline(self, feedback: Feedback) -> Blind:
-        """It takes no time, so it learns from every batch whose labels have arrived."""
+        """The blind baseline. It costs no time, so it uses every batch whose labels have come."""
         warmup = self.stream.train.rows(0)
         arrived = np.maximum(np.arange(self.batches) - self.label_delay, 0)
 
@@ -211,7 +212,7 @@ class RealtimeRecorder(Recorder):
 
 
 def _in_windows(rows: Scored, unit: int) -> Scored:
-    """Reshaped to at most `_CURVE_POINTS` stretches, each a multiple of `unit` rows."""
+    """Reshape `rows` into at most `_CURVE_POINTS` windows, each a multiple of `unit` rows."""
     width = ceil_div(len(rows.ids), unit * _CURVE_POINTS) * unit
     shape = (ceil_div(len(rows.ids), width), width)
     return jax.tree.map(lambda values: _wrapped(values, shape), rows)

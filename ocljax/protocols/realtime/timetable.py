@@ -9,7 +9,7 @@ import numpy as np
 
 
 class Timetable(NamedTuple):
-    """One entry a job. A job predicts some batches with the model that it found, then trains.
+    """One entry per job. A job predicts some batches with the current model, and then trains.
 
     Attributes:
         batch: The batch that it trains on; negative while no labels have arrived yet.
@@ -31,7 +31,7 @@ def job_numbers(batches: int, complexity: Fraction, delay: int) -> range:
 def timetable(batches: int, complexity: Fraction, steps: Fraction, delay: int) -> Timetable:
     """Job j trains on batch ⌊j·C⌋, and its result first predicts batch ⌊(j+1)·C⌋ + delay."""
     numbers = job_numbers(batches, complexity, delay)
-    # Python's integers, because they are exact at any size.
+    # Use Python integers, which cannot overflow.
     jobs = np.arange(numbers.start, numbers.stop + 1).astype(object)
     trained = jobs * complexity.numerator // complexity.denominator
     updates = jobs * steps.numerator // steps.denominator
