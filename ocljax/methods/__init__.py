@@ -1,1 +1,1 @@
-"""Update rules, one a file."""
+"""The built-in continual-learning methods."""

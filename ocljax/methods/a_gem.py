@@ -19,7 +19,7 @@ def a_gem(epochs: Epochs = 10, kr_size: Size = 1) -> Method:
 
     Args:
         epochs: Passes over each period's rows, under OCL-PDS.
-        kr_size: Batches' worth of rows behind r.
+        kr_size: How many batches of stored rows r is computed on.
     """
 
     def update(
@@ -29,7 +29,7 @@ def a_gem(epochs: Epochs = 10, kr_size: Size = 1) -> Method:
         loss, g, stats = learner.gradient(state.weights, batches["new"], key)
         _, r, _ = learner.gradient(state.weights, batches["reference"], reference_key)
         along, length = optax.tree.vdot(g, r), optax.tree.vdot(r, r)
-        # A well-fitted memory has a gradient whose square is zero in float32.
+        # If the stored rows are fitted well, the squared norm of r can underflow to zero.
         opposed = jnp.where((along < 0) & (length > 0), along / length, 0)
         state = learner.apply(state, optax.tree.add_scale(g, -opposed, r), stats, value=loss)
         return state, extra, {"loss": loss}

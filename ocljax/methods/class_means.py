@@ -1,6 +1,6 @@
 """Nearest class mean, and streaming linear discriminant analysis (Hayes and Kanan, 2020).
 
-Neither takes a gradient. The model stays as it began, and only gives the features.
+Neither takes a gradient. The model stays frozen, and only provides the features.
 """
 
 from collections.abc import Callable
@@ -16,18 +16,18 @@ from ocljax.core.model import Weights
 from ocljax.core.rows import Batch
 from ocljax.core.settings import Share, checked
 
-_NEVER = -1e30  # The score of a class without a row.
+_NEVER = -1e30  # The score of a class that has not been seen.
 
 
 class Moments(NamedTuple):
-    """Each class's rows and mean, and Σ (f − μ)(f − μ)ᵀ over all rows, each about its own class."""
+    """Each class's row count and feature mean μ, and the within-class scatter Σ (f − μ)(f − μ)ᵀ."""
 
     counts: jax.Array
     means: jax.Array
     scatter: jax.Array | None
 
     def add(self, features: jax.Array, batch: Batch) -> "Moments":
-        """Exactly what one pass over all the rows would give (Chan, Golub and LeVeque, 1979)."""
+        """Add a batch, matching one pass over all rows exactly (Chan, Golub and LeVeque, 1979)."""
         member = (batch.y[:, None] == jnp.arange(len(self.counts))) & batch.mask[:, None]
         weight = 1 if batch.weight is None else batch.weight[:, None]
         counts = self.counts + (member * weight).sum(0)
@@ -65,7 +65,7 @@ def slda(shrinkage: Share = 1e-4) -> Method:
     def whiten(moments: Moments, means: jax.Array) -> jax.Array:
         covariance = moments.scatter / jnp.maximum(moments.counts.sum(), 1)  # type: ignore[operator]
         shrunk = (1 - shrinkage) * covariance + shrinkage * jnp.eye(len(covariance))
-        # Not by Cholesky, which fails when rounding leaves an eigenvalue just below zero.
+        # Avoid Cholesky, which fails when rounding leaves an eigenvalue just below zero.
         return jnp.linalg.solve(shrunk, means.T).T
 
     return _linear_rule(whiten)

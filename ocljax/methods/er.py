@@ -1,4 +1,4 @@
-"""Experience replay: the real-time baseline, and the unit of complexity."""
+"""Experience replay: the real-time baseline, against which other methods' costs are measured."""
 
 from fractions import Fraction
 from typing import Annotated
@@ -22,7 +22,7 @@ def er(epochs: Epochs = 10, steps: Annotated[Ratio, Only("realtime")] = 1) -> Me
 
     Args:
         epochs: Passes over each period's rows, under OCL-PDS.
-        steps: Updates a trained batch, each with a fresh replay draw. It may be a fraction.
+        steps: Updates per trained batch, each with a fresh replay draw. It may be a fraction.
     """
 
     @GivesOutputs

@@ -12,7 +12,7 @@ from ocljax.methods.er import NEW_AND_REPLAY
 
 @checked
 def er_ace(epochs: Epochs = 10) -> Method:
-    """ER in which new rows do not compete with earlier classes that their batch lacks.
+    """ER whose loss on new rows masks out earlier classes that are absent from their batch.
 
     >>> list(er_ace().draws)
     ['new', 'replay']

@@ -92,12 +92,12 @@ def er_history(
     Args:
         epochs: Passes over those rows in each period, each in an order of its own.
         max_steps: A pass stops after this many batches.
-        recency: Whether each step also takes a batch of new rows, and one of retention. A
-            period's weight then falls about as one over its age.
-        cover: A pass goes on for at least this share of the batches that the new rows fill, so
+        recency: Whether each step also takes a batch of new rows and a batch from the retention
+            pool. A period's weight then falls about as one over its age.
+        cover: Raises `max_steps` to at least this share of the number of batches of new rows, so
             that the steps grow with the period, though not with the history.
-        pace: A pass takes at most this many times the batches that the new rows fill, so that a
-            small period moves the model little.
+        pace: Caps a pass at this multiple of the number of batches of new rows, so that a small
+            period moves the model little.
     """
     draws: dict[str, Draw] = {
         "rows": Epoch(

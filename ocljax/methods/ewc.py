@@ -40,7 +40,7 @@ def ewc(
         lbd: λ, the penalty's strength.
         kr_size: Batches' worth of retention rows that F is estimated on.
         fisher_every: Updates between estimates.
-        fisher_power: W is F to this power. OCL-PDS prints 2; the original EWC has 1.
+        fisher_power: W is F to this power. The OCL-PDS paper has 2; the original EWC has 1.
         normalize: Scale W to mean 1.
     """
 

@@ -28,7 +28,7 @@ def gem_project(g0: PyTree, g1: PyTree, g2: PyTree) -> PyTree:
     Args:
         g0: The gradient on new rows.
         g1: A gradient to agree with, in the same structure.
-        g2: Another.
+        g2: A second gradient to agree with.
     """
     g0, g1, g2 = jax.tree.map(lambda leaf: jnp.asarray(leaf) * 1.0, (g0, g1, g2))
     (g0, unpack), (g1, _), (g2, _) = map(packed, (g0, g1, g2))
@@ -71,7 +71,7 @@ def gem_pds(epochs: Epochs = 10, kr_size: Size = 4) -> Method:
 
     Args:
         epochs: Passes over each period's rows, under OCL-PDS.
-        kr_size: Batches' worth of rows behind each constraint.
+        kr_size: How many batches of rows each constraint's gradient is computed on.
     """
 
     def update(

@@ -60,7 +60,7 @@ def _similarities(offer: Offer) -> tuple[jax.Array, jax.Array]:
 
 
 def _cosines(offer: Offer) -> tuple[jax.Array, jax.Array]:
-    """With each memory batch's gradient: each row's, and the whole batch's."""
+    """The cosines with each memory batch's gradient, of each row's gradient and of the batch's."""
     learner, weights, rows = offer.learner, offer.weights, len(offer.batch.mask)
     memory = jax.tree.map(lambda x: x.reshape(-1, rows, *x.shape[1:]), offer.batches["memory"])
     directions = jax.lax.map(lambda batch: unit(learner.eval_gradient(weights, batch)), memory)
@@ -78,7 +78,7 @@ def _cosines(offer: Offer) -> tuple[jax.Array, jax.Array]:
 
 
 def _dense_cosines(offer: Offer) -> tuple[jax.Array, jax.Array]:
-    """The same with no gradient formed: in a dense layer, ⟨g, g′⟩ = (x·x′ + 1)(δ·δ′)."""
+    """`_cosines` without forming gradients: in a dense layer, ⟨g, g′⟩ = (x·x′ + 1)(δ·δ′)."""
     rows = len(offer.batch.mask)
     factors = dense_factors(offer.learner, offer.weights, offer.batch.join(offer.batches["memory"]))
     # Each row's δ is scaled to a largest entry of 1, or its squares might leave float32's range.
@@ -102,7 +102,7 @@ def _inner(a: jax.Array, b: jax.Array) -> jax.Array:
 
 
 def _draw_slots(scores: jax.Array, count: int, key: jax.Array) -> jax.Array:
-    """`count` different slots, the more redundant the likelier; padding if there are fewer."""
+    """Sample `count` distinct slots, favouring redundant rows. Pads if there are too few slots."""
     weights = (scores - scores.min()) / (scores.max() - scores.min() + 0.01)
     # The top of log-weights plus Gumbel noise is a draw without replacement. The floor lets
     # slots of weight zero follow in random order.

@@ -19,7 +19,7 @@ def _unit(features: jax.Array) -> jax.Array:
 
 @checked
 def iwms(epochs: Epochs = 10, kr_size: Size = 20) -> Method:
-    """ER with the late rows replaced by stored ones that resemble the newest, unlabelled rows.
+    """ER that replaces late-labelled rows with stored ones like the newest, unlabelled rows.
 
     >>> list(iwms().draws)
     ['new', 'replay', 'newest', 'candidates']
@@ -50,7 +50,7 @@ def iwms(epochs: Epochs = 10, kr_size: Size = 20) -> Method:
 
         key, choice_key = jax.random.split(key)
         drawn = (1 - jax.random.uniform(choice_key, (len(totals), 1))) * totals[:, -1:]
-        # Where the memory lacks the predicted class, the late row keeps its place.
+        # If no candidate has the predicted class, keep the row from the `new` batch.
         late = len(stored.mask) + jnp.arange(len(new.mask))
         chosen = jnp.where(agrees.any(1), (agrees & (totals >= drawn)).argmax(1), late)
         batch = stored.join(new).take(chosen).join(batches["replay"])

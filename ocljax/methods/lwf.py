@@ -46,8 +46,8 @@ def lwf(
         epochs: Passes over each period's rows, under OCL-PDS.
         alpha: α, the weight of the teacher's term.
         temperature: Softens both models' probabilities.
-        warmup: The share of the stream that has no teacher.
-        teacher_every: Updates between copies. Under OCL-PDS there is one copy a period.
+        warmup: The share of the stream, from its start, that is trained on without a teacher.
+        teacher_every: Updates between renewals of the teacher. Under OCL-PDS, each period renews.
     """
 
     def distance(taught: jax.Array, outputs: jax.Array, classes: jax.Array) -> jax.Array:

@@ -1,4 +1,4 @@
-"""Copies of any method at several rates, whose outputs are mixed by their recent online loss."""
+"""An ensemble of one method at several learning rates, weighted by recent online loss."""
 
 import dataclasses
 from typing import Annotated, Any, NamedTuple
@@ -23,7 +23,7 @@ _KEPT_A_BATCH, _KEPT_A_PERIOD = 0.99, 0.7
 
 
 class Members(NamedTuple):
-    """Each field is stacked along a leading axis. `losses` are discounted sums."""
+    """The ensemble's members, stacked along a leading axis. `losses` are discounted sums."""
 
     states: TrainState
     extras: PyTree
@@ -65,7 +65,7 @@ def mixture(
 
     def observe(learner: Learner, state: TrainState, members: Members, batch: Batch) -> Members:
         outputs = outputs_of(learner, members, batch)
-        # Absolute errors and Brier scores, so that one wild row cannot decide.
+        # Use absolute errors and Brier scores, so that one outlier cannot dominate the weights.
         if learner.task.is_regression:
             errors = abs(learner.task.value(outputs) - batch.y)
         else:
@@ -102,7 +102,7 @@ def mixture(
         each = jnp.arange(len(rates)), jnp.float32(rates), members.states, members.extras
         states, extras, seen, are_finite = mapped(train, *each)
         members = Members(states, extras, members.losses, members.are_sound & are_finite)
-        # The protocol sees the leader, so the run diverges only once every member has.
+        # Return the best member's state, so that the run diverges only once every member has.
         weights = weights_of(members)
         state, seen = jax.tree.map(lambda x: x[weights.argmax()], (states, seen))
         return state, members, seen | {f"weight_{r:g}": weights[n] for n, r in enumerate(rates)}

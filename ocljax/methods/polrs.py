@@ -35,14 +35,14 @@ def _around(state: TrainState, rate: jax.Array, interval: jax.Array) -> Populati
 
 @checked
 def polrs(intervals: Size = 18) -> Method:
-    """Train three models at rates 2η, η and η/2; the best one lately predicts.
+    """Train three models at rates 2η, η and η/2, and predict with the best on recent rows.
 
     >>> list(polrs(intervals=10).draws)
     ['new', 'replay']
 
     Args:
-        intervals: Equal stretches of the stream. After each, all three restart from the leader
-            and η moves to its rate.
+        intervals: How many equal parts the stream is cut into. After each, all three models restart
+            from the best one, and η becomes that model's rate.
     """
 
     def init(learner: Learner, state: TrainState) -> Population:

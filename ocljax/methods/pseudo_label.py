@@ -28,7 +28,7 @@ def pseudo_label(
     weak: Augment | None = None,
     strong: Augment | None = None,
 ) -> Method:
-    """Run `base` with the period's unlabelled rows, labelled by a virtual model, in its new pool.
+    """Pseudo-label each period's unlabelled rows, and run `base` with them added to the new rows.
 
     With both augmentations, each `(key, x) -> x` on a batch, this is FixMatch.
 
@@ -37,8 +37,8 @@ def pseudo_label(
     3
 
     Args:
-        base: The method that learns from them.
-        epochs_v: Epochs of ERM on the new rows that make the virtual model.
+        base: The method that trains on the labelled and pseudo-labelled rows.
+        epochs_v: Epochs of ERM on the new rows for the virtual model, a scratch copy that labels.
         threshold: The least class probability at which a pseudo-label is kept.
         weak: Applied to rows before they are labelled.
         strong: Applied to pseudo-labelled rows each time that they are trained on.

@@ -25,7 +25,7 @@ class RWalkState(NamedTuple):
     mean_score: PyTree  # S̄
     anchor: PyTree  # θ*
     importance: PyTree  # Ω
-    by_period: jax.Array  # Periods renew the anchor, in place of a count of updates.
+    by_period: jax.Array  # Whether the anchor is renewed each period, not by a count of updates.
 
 
 def _add_score(walk: RWalkState, params: PyTree) -> RWalkState:

@@ -15,7 +15,7 @@ from ocljax.core.settings import Share, Size, Strength, checked
 def shrink_perturb(
     base: Method, shrink: Share = 0.8, noise: Strength = 0.2, every: Size | None = None
 ) -> Method:
-    """Now and then, θ ← s·θ + σ·(fresh initial weights), so that the model stays able to learn.
+    """Periodically set θ ← s·θ + σ·(fresh initial weights), so that the model stays able to learn.
 
     >>> import ocljax
     >>> list(shrink_perturb(ocljax.er(), every=100).draws)

@@ -18,9 +18,9 @@ from ocljax.core.rows import PyTree
 
 Aim: TypeAlias = Literal["balanced_accuracy", "macro_f1"]
 
-# At 1 it undoes balanced class weights, and at -1 it stands in for them.
+# The candidates for τ: 1 undoes balanced class weights, and -1 imitates them.
 _TAUS = np.linspace(-1.2, 1.2, 13, dtype=np.float32)
-# The counts fade after so many rows of the rarest class, or of all.
+# The counts decay by a factor of e over this many rows of the rarest class, or of all classes.
 _RARE_ROWS, _MOST_ROWS = 300, 50_000
 _DOUBT = 0.5
 
@@ -28,7 +28,7 @@ _DOUBT = 0.5
 def with_threshold(
     base: Method, aim: Aim, shift: Callable[[Weights, jax.Array], Weights]
 ) -> Method:
-    """`base`, serving `shift(weights, offsets)` with the offsets that were best by `aim`."""
+    """Wrap `base` to serve `shift(weights, offsets)`, with the logit offsets best for `aim`."""
 
     def init(learner: Learner, state: TrainState) -> PyTree:
         each = jnp.zeros((len(_TAUS), learner.task.outputs))
@@ -38,7 +38,7 @@ def with_threshold(
         learner: Learner, state: TrainState, extra: PyTree, batches: Batches, key: jax.Array
     ) -> Updated:
         (inner, counts), batch = extra, batches[base.epoch_name]
-        # Before the step, so that in real time these rows are new to the model.
+        # Predict before the update, so that in real time these rows are new to the model.
         outputs = learner.outputs(base.serve(state, inner), batch)
         classes, counted = jnp.arange(outputs.shape[1]), (batch.mask & ~batch.pseudo)[:, None]
         actual = (batch.y[:, None] == classes) & counted
@@ -56,7 +56,7 @@ def with_threshold(
         actual, is_seen = counts["actual"], counts["actual"] >= 1
         judged = actual if aim == "balanced_accuracy" else (actual + counts["predicted"]) / 2
         scores = jnp.where(is_seen, counts["right"] / jnp.maximum(judged, 1e-9), 0).sum(1)
-        # A shift must gain more than a few rare rows could by chance.
+        # Penalise large shifts by the sampling noise, so that a few rare rows cannot cause one.
         noise = jnp.where(is_seen, 1 / jnp.maximum(actual, 1), 0).sum() ** 0.5
         best = (scores - (_DOUBT * noise + 1e-6) * np.abs(_TAUS)).argmax()
         return shift(base.serve(state, inner), _offsets(counts)[best])
@@ -65,7 +65,7 @@ def with_threshold(
 
 
 def _offsets(counts: dict[str, jax.Array]) -> jax.Array:
-    """For each τ and class. A class that is not there gains nothing by being rare."""
+    """The logit offset for each τ and class. It is zero for a class that has not been seen."""
     actual = counts["actual"]
     logs = jnp.log((actual + 1) / (actual.max() + 1))
     return jnp.where(actual > 0, _TAUS[:, None] * logs, 0)
