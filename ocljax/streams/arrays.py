@@ -107,14 +107,14 @@ def assemble(
 
 
 def scaling_of(y: np.ndarray, task: Task) -> tuple[float, float]:
-    """From period 0's targets. Counts keep their zero, and are divided by their mean."""
+    """The target's offset and scale, from period 0's `y`. Counts are only divided by their mean."""
     if not (task.is_regression and len(y)):
         return 0.0, 1.0
     return (0.0, float(y.mean()) or 1.0) if task.in_logs else mean_and_scale(y)
 
 
 def mean_and_scale(values: np.ndarray) -> tuple[float, float]:
-    """What standardises `values`. A constant is divided by its size, if that is above 1."""
+    """The mean and scale that standardise `values`. A constant's scale is max(1, |value|)."""
     mean = float(values.mean())
     if is_constant(values):
         return float(values[0]), max(1.0, abs(mean))
@@ -122,7 +122,7 @@ def mean_and_scale(values: np.ndarray) -> tuple[float, float]:
 
 
 def is_constant(values: np.ndarray) -> bool:
-    """Whether they differ by no more than round-off, as 0.3 and 0.1 + 0.2 do."""
+    """Whether `values` differ by no more than round-off, as 0.3 and 0.1 + 0.2 do."""
     size = 1.0 if (values == 0).any() else np.abs(values).max()
     return bool(np.ptp(values) <= 1e-13 * size)
 

@@ -24,7 +24,7 @@ def settled(own: np.ndarray, due: np.ndarray, first_late: int) -> np.ndarray:
     Args:
         own: Each row's period.
         due: The period in which its label arrives.
-        first_late: The period in which any label first came late. None waits before that.
+        first_late: The first period in which any label arrived late. No label waits before then.
     """
     taught, order = due.copy(), np.argsort(own, kind="stable")
     for rows in np.split(order, np.cumsum(np.bincount(own))[:-1])[1:]:
@@ -40,10 +40,11 @@ def settled(own: np.ndarray, due: np.ndarray, first_late: int) -> np.ndarray:
 
 
 def released(taught: np.ndarray, window: int) -> np.ndarray:
-    """The period in which each held-out row is trained on, from when its label could have been.
+    """The period in which each held-out row is released for training.
 
-    The gate needs a row for `window` periods. Of period 0, which may be years, it needs only the
-    latest. The rows must be in time order.
+    `taught` is the period in which each row's label became usable, with the rows in time order. A
+    live model's gate needs a row held out for `window` more periods. Period 0 may span years, so
+    only its latest rows are held back.
     """
     periods = np.minimum(taught + window, NEVER)
     periods[np.flatnonzero(taught == 0)[:-_FIRST_HELD_OUT]] = 0

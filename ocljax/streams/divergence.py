@@ -27,7 +27,7 @@ def epsilon_kl(p: Any, q: Any, eps: Epsilon = EPSILON) -> float:
     Args:
         p: Each group's old weight.
         q: Each group's new weight.
-        eps: ε, the least that an old weight counts as.
+        eps: ε, a floor on the old weights in r.
     """
     old, new = _shares(p, "p"), _shares(q, "q")
     if old.shape != new.shape:

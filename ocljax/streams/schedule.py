@@ -8,7 +8,7 @@ from ocljax.streams.divergence import shift_schedule
 
 
 def handovers(groups: int, rho: float) -> np.ndarray:
-    """Weights by which each group in turn gives way to the next, progressively."""
+    """A schedule in which each group in turn gradually gives way to the next."""
     pure = np.eye(groups)
     weights = shift_schedule(rho)[1:]
     mixes = [w * pure[g] + (1 - w) * pure[g + 1] for g in range(groups - 1) for w in weights]
@@ -24,7 +24,7 @@ def apportion(weights: np.ndarray, total: int) -> np.ndarray:
 
 
 def longest_period(weights: np.ndarray, sizes: np.ndarray) -> int:
-    """The most rows a period for which groups of these `sizes` can fill the schedule."""
+    """The largest period size, in rows, at which groups of these `sizes` can fill the schedule."""
     demand = weights.sum(0)
     rows = int((sizes[demand > 0] / demand[demand > 0]).min() + 1e-9)
     while rows and (sum(apportion(mix, rows) for mix in weights) > sizes).any():
@@ -44,7 +44,7 @@ def deal(pools: Sequence[np.ndarray], counts: np.ndarray) -> list[list[np.ndarra
 def spare_rows(
     train: Sequence[np.ndarray], group: np.ndarray, pools: Sequence[np.ndarray]
 ) -> tuple[list[np.ndarray], list[str]]:
-    """The oracle's rows: for each period, as many as all earlier ones hold, in its mix of groups.
+    """Each period's oracle training rows: as many as all earlier periods hold, in its group mix.
 
     Args:
         group: Each row's group.
@@ -58,7 +58,7 @@ def spare_rows(
         mix = np.bincount(group[ids], minlength=len(pools))
         free = [pool[~np.isin(pool, ids)] for pool in pools]
         wanted = sum(map(len, train[:period]))
-        # A shortfall costs rows, not the mix: the oracle stands for this period's distribution.
+        # If a group runs short, take fewer rows but keep the mix, to match this period's groups.
         most = min(len(pool) * mix.sum() // n for pool, n in zip(free, mix, strict=True) if n)
         counts = apportion(mix, min(wanted, int(most)))
         spare.append(np.concatenate([pool[:n] for pool, n in zip(free, counts, strict=True)]))

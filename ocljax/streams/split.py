@@ -17,8 +17,8 @@ class Split:
         heldout_position: For held-out rows whose ids do not say when they fall: each one's place
             in the stream from 0 to 1, in the order of `heldout[1:]`.
         tasks: In a scenario, the names of the classes, or of the group, of each later period.
-        late: For each period, rows whose labels join its own, though they are not scored in it:
-            those of period 0 that come late, and held-out ones that are trained on in the end.
+        late: For each period, extra rows that are trained on in it but not scored: period 0's rows
+            whose labels arrive late, and held-out rows that are released for training.
     """
 
     train: list[np.ndarray]
@@ -43,7 +43,7 @@ def split_rows(
 
     Args:
         period: Each row's period number. Period 0 may be empty.
-        known: Whether each row has a target. Period 0 has no use for rows that do not.
+        known: Whether each row has a target. Rows of period 0 without one are dropped.
         protected: Whether each row belongs in the regression set, if it is in period 0.
     """
     if period.max(initial=0) < 1:
