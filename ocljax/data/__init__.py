@@ -1,1 +1,1 @@
-"""Files into data sets: the only code that reads users' data."""
+"""Loading files as data sets. This is the only package that reads users' data."""

@@ -1,4 +1,4 @@
-"""What a data source gives.
+"""The `Dataset` that a data source returns.
 
 A source is a function `source(request, /, **settings) -> Dataset`.
 """
@@ -35,7 +35,7 @@ class Groups:
 
 @dataclass(frozen=True)
 class Dataset:
-    """A stream on the host.
+    """A stream's inputs, targets and split, on the host.
 
     Attributes:
         x: float32 features, int32 token ids, or images (uint8 RGB or float32), rows first.
@@ -43,23 +43,23 @@ class Dataset:
         split: Under `realtime`, period 0 is the warm-up and the later periods are the stream.
         classes: The class names, or None for a regression.
         fingerprint: Changes whenever `x` or `y` does.
-        resolved: The source's settings that were left open, as it decided them.
+        resolved: The values that the source chose for settings that were left unset.
         warmup: Under `realtime`, the leading rows that became period 0.
         notes: What the user should know of how the data was read.
-        encoder: For a user's files: what maps later files to `x` and `y` in the same way.
-        wild_values: Those of `notes` that name a value on which training may diverge.
+        encoder: For a user's files: the fitted preprocessing, which encodes later files alike.
+        wild_values: The entries of `notes` about outliers that may make training diverge.
         input_rows: Each row's position in the user's input, from 0. None is the same order.
-        times: Each row's datetime64 by its own clock, if the time is a date. They may be unsorted.
-        moments: If some rows share a time: a number for each row, which grows with its time.
+        times: Each row's local time as datetime64, if the time is a date. May be unsorted.
+        moments: If some rows share a time: each row's rank among the distinct times.
         content: Where `fingerprint` covers only some of `x`, a digest of all of it.
         column: Gives an input column by name, as a string for each row, empty where it has none.
         frame: The cells of a user's table, in the stream's order.
-        ages: If period 0 is several merged ones: how many of those came after each row's own.
+        ages: If period 0 merges several periods: how many of them came after each row's own.
         due: For each row, the period in which its label arrives, in place of any `label_delay`.
-        scaling: A target's mean and scale, where they must not follow period 0.
+        scaling: A fixed mean and scale for the target, in place of those of period 0.
         history: How the last columns of `x` were made from earlier labels, if they were.
-        is_complete: Whether `x` is all that the model reads, so that no such columns are added.
-        weights: Each row's, in any unit.
+        is_complete: Whether `x` already has all the model's inputs, so no label history is added.
+        weights: Each row's sample weight, on any scale.
         in_logs: Whether the model gives the logarithm of the target, as the Poisson loss needs.
     """
 
@@ -90,7 +90,7 @@ class Dataset:
     in_logs: bool = False
 
     def all_notes(self) -> list[str]:
-        """With what training has since found out about the rows."""
+        """Return `notes`, plus notes on any images found unreadable during training."""
         files = getattr(rows := without_columns(self.x), "rows", rows)
         return [*self.notes, *(files.damage_notes() if hasattr(files, "damage_notes") else ())]
 
@@ -101,7 +101,7 @@ class Dataset:
 
     @property
     def labels(self) -> list[Any]:
-        """The classes, in the type that the source has them in."""
+        """The class labels in their original type, such as int, bool or str."""
         target = self.encoder.target if self.encoder else None
         names = list(self.classes or ())
         if target:

@@ -8,7 +8,10 @@ from ocljax.streams.arrival import NEVER
 
 
 def read_delays(dataset: Dataset, column: str) -> np.ndarray:
-    """In stream batches. Only the stream's labelled rows need one, and the others get 0."""
+    """Read each row's label delay, in stream batches. Only labelled stream rows need one.
+
+    All other rows get 0.
+    """
     setting = f"protocol.label_delay names the column '{column}'"
     if dataset.column is None:
         raise InputError(f"{setting}, but this data source has no columns. Give a number.")

@@ -1,4 +1,4 @@
-"""Telling data that is given as an object from a name, without importing its library."""
+"""Recognising data that is passed as a Python object, without importing its library."""
 
 from typing import Any
 
@@ -21,7 +21,7 @@ def library_of(value: Any) -> str | None:
 
 
 def source_name(value: Any) -> str | None:
-    """What a config calls `value`, if it can be `data.source`."""
+    """Return "stream" or "frame" if `value` can be a `data.source`, and otherwise None."""
     if isinstance(value, Stream):
         return "stream"
     kinds = {kind.__name__ for kind in type(value).__mro__}
@@ -30,12 +30,12 @@ def source_name(value: Any) -> str | None:
 
 
 def mend_for(value: Any) -> str | None:
-    """How to make a source of something that is nearly one."""
+    """Return advice on turning a near miss, such as a `LazyFrame`, into a valid source."""
     return _MENDS.get(type(value).__name__)
 
 
 def described(value: Any) -> str:
-    """For a message. Data may be large or private, so it is named by its type alone."""
+    """Describe `value` for a message. Data may be large or private, so only its type is shown."""
     if library_of(value) or source_name(value) or mend_for(value):
         return f"a {type(value).__name__}"
     if isinstance(value, list):

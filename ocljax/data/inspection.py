@@ -1,4 +1,4 @@
-"""How a file, and the stream made of it, were understood: plain values for printing."""
+"""Summaries of how a file and its stream were interpreted, as plain values for printing."""
 
 import contextlib
 from typing import Any
@@ -23,7 +23,7 @@ _WORDS_IN_TEXT, _SAMPLE, _MOST_LABELS = 4, 1000, 20_000
 def describe_file(
     frame: Frame, conventions: Conventions, encoder: Encoder | None
 ) -> dict[str, Any]:
-    """Each column's content, and with an `encoder` the use that is made of it."""
+    """Summarise each column's content and, given an `encoder`, how the column is used."""
     notes = list(frame.notes)
     uses = _uses(encoder) if encoder else {}
     if not encoder:
@@ -60,7 +60,10 @@ def _uses(encoder: Encoder) -> dict[str, str]:
 
 
 def _content(frame: Frame, name: str, conventions: Conventions, use: str | None) -> dict[str, Any]:
-    """The first cells tell its kind, so that no label is made of each number or date."""
+    """Summarise a column's type, missing cells and values.
+
+    The type is guessed from the first cells, to avoid making a label of every number or date.
+    """
     filled = np.flatnonzero(np.asarray(frame[name].is_valid()))
     sample = frame.take(filled[:_SAMPLE])
     are_codes = use != "feature: number" and (frame.is_nominal(name) or holds_codes(sample, name))
@@ -79,7 +82,7 @@ def _content(frame: Frame, name: str, conventions: Conventions, use: str | None)
         times = read_times(frame, name, conventions).clock.astype("datetime64[s]")
         values = f"{np.nanmin(times)} to {np.nanmax(times)}"
         return {"holds": "dates", "missing": int(np.isnan(times).sum()), "values": values}
-    # A label is made of each different cell, which is slow where nearly all differ.
+    # Reading labels does work for each distinct cell, so use the sample if there are too many.
     shown_rows = frame if len(frame.text(name).unique()) <= _MOST_LABELS else sample
     labels = read_labels(shown_rows, name, conventions)
     missing_count = (

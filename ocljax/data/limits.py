@@ -39,7 +39,7 @@ def check_columns(path: Path, columns: int) -> None:
 
 
 def check_growth(path: Path, stored: int, size: int, ratio: int = UNPACKED_RATIO) -> None:
-    """Refuse `stored` bytes that would take `size` in memory."""
+    """Refuse a file of `stored` bytes if expanding it to `size` bytes exceeds the limits."""
     if size > max(UNPACKED_BYTES, ratio * stored):
         raise InputError(
             f"{path} unpacks to over {UNPACKED_BYTES // 10**6} MB and over {ratio:,} times its "
@@ -52,7 +52,7 @@ def check_cells(path: Path, stored: int, rows: int, cells: int) -> None:
 
 
 def check_sheet(path: Path, xml: bytes) -> None:
-    """A sheet takes memory for every cell up to its last row and column with a value."""
+    """Refuse a sheet that spans too many cells: empty ones inside its range take memory too."""
     rows, width, stray = 0, 0, "any stray cell"
     if cells := _FILLED_CELL.findall(xml):
         lowest = max(cells, key=lambda cell: int(cell[1]))

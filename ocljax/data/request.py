@@ -17,12 +17,12 @@ class Tokenizer:
 
 
 class Framing(NamedTuple):
-    """How a model's own processor makes a photo fit.
+    """How a pretrained model's image processor resizes and crops a photo.
 
     Attributes:
         size: The height and the width, unless the user gives others.
-        zoom: The photo is scaled to so many times that, and its centre is kept.
-        stretches: Whether it is scaled to the frame's proportions, and not in its own.
+        zoom: The photo is resized to this multiple of `size`, then centre-cropped.
+        stretches: Whether resizing takes the aspect ratio of `size`, and not the photo's own.
         resample: Pillow's number for the filter.
     """
 
@@ -46,11 +46,11 @@ class Request:
     Attributes:
         by_period: Whether the protocol learns from periods, and not from a stream of batches.
         warmup: Under `realtime`, how many leading rows make period 0. None leaves it to the source.
-        tokenizer: The text model's, if there is one.
+        tokenizer: The text model's tokenizer, if there is one.
         oracle: Whether `Split.spare` is wanted.
-        tabular: A source may ignore it, and its rows are then taken as numbers.
+        tabular: Set for `model: tabular`. If a source ignores it, all columns count as numbers.
         delays: The column of label delays, if there is one. It is no feature unless it is listed.
-        framing: The image model's, if it has one.
+        framing: The image model's resizing and cropping, if it specifies any.
     """
 
     by_period: bool = True

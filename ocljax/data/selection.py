@@ -1,4 +1,4 @@
-"""Some of a store's rows, in another order, without copying them."""
+"""A view of selected rows of an array, in any order, that copies nothing."""
 
 from dataclasses import dataclass
 

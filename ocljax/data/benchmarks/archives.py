@@ -1,4 +1,4 @@
-"""Unpacking an archive, which can write nothing outside its folder."""
+"""Unpacking an archive safely, so that nothing is written outside the target folder."""
 
 import gzip
 import shutil
@@ -47,7 +47,7 @@ def _untar(archive: Path, folder: Path) -> None:
 
 
 def _write(archive: Path, folder: Path, name: str, content: IO[bytes] | None) -> None:
-    """No link is ever made, so a name without `..` stays inside the folder."""
+    """Write one archive member. Links are refused, so a name without `..` cannot escape."""
     path = PurePosixPath(name.replace("\\", "/"))
     if content is None or path.is_absolute() or ".." in path.parts or PureWindowsPath(name).drive:
         raise InputError(

@@ -12,10 +12,10 @@ class Release:
     """One published copy of a benchmark.
 
     Attributes:
-        index: The file by which its folder is known.
+        index: The metadata file whose presence identifies the benchmark's folder.
         marker: The file that says that unpacking finished.
-        size: Of the archive. Without a checksum it is only approximate: WILDS's server packs the
-            archive for each request.
+        size: The archive's bytes. Without a checksum it is only approximate: WILDS's server packs
+            the archive for each request.
     """
 
     folder: str
@@ -66,7 +66,7 @@ def default_root() -> Path:
 
 
 def locate(path: str | None, *names: str) -> tuple[Path, list[str]]:
-    """The index file of the first of these releases in `path` or just below it, and notes."""
+    """Find the first of the named releases in or just below `path`. Return its index and notes."""
     root = default_root() if path is None else Path(path).expanduser()
     for release in (RELEASES[name] for name in names):
         for folder in (root, root / release.folder):

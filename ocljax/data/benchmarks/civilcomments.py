@@ -35,7 +35,7 @@ _TOPICS = (
     ("male", "female", "LGBTQ"),
 )
 _SEVERE = ("identity_attack", "sexual_explicit")
-# Jigsaw's own file has the parts of these two flags, in their place.
+# Jigsaw's file lacks these two flags, and has the columns that they combine.
 _PARTS = {
     "LGBTQ": (
         "homosexual_gay_or_lesbian",
@@ -70,7 +70,7 @@ def civilcomments(request: Request, /, *, path: str | None = None, scale: Scale 
 
 
 def _read_flags(index: Path, is_jigsaw: bool) -> tuple[dict[str, np.ndarray], np.ndarray]:
-    """Each flag, and which rows were rated for identities at all."""
+    """Return each flag as a boolean column, and a mask of the rows rated for identities."""
     names = ["toxicity", *_SEVERE, *(name for topic in _TOPICS for name in topic)]
     parts = {name: _PARTS.get(name, (name,)) if is_jigsaw else (name,) for name in names}
     scores = read_columns(index, {part: pa.float64() for group in parts.values() for part in group})

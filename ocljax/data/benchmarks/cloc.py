@@ -89,7 +89,10 @@ def _in_periods(stream: np.ndarray, test: np.ndarray, position: np.ndarray, rows
 def _read_index(
     folder: Path, rows: int | None, test_rows: int | None
 ) -> tuple[pa.ChunkedArray, np.ndarray, int, np.ndarray]:
-    """Paths and labels, the stream's first; its length; and each test row's place in it, 0 to 1."""
+    """Return paths, labels, the stream's length, and each test row's position in it (0 to 1).
+
+    In the paths and labels, the stream's rows come before the test rows.
+    """
     chunks, labels, share = _read_part(folder, "train", rows, 1.0)
     if not len(labels):
         raise InputError(f"The lists in {folder} are empty. Fetch the benchmark again.")
@@ -106,7 +109,7 @@ def _read_index(
 def _read_part(
     folder: Path, part: str, rows: int | None, share: float
 ) -> tuple[list[pa.Array], np.ndarray, float]:
-    """The first `rows` or `share` of one part's paths and labels, and the share that this is."""
+    """Read the first `rows` or `share` of a part's paths and labels. Also return the share read."""
     try:
         with (
             h5py.File(folder / f"{part}_image_paths.hdf5") as paths_file,

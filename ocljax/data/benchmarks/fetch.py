@@ -30,7 +30,7 @@ def fetch(
 
     Args:
         url: Another address for the same archive. For CLOC, another Hugging Face endpoint.
-        archive: A copy that is already here. For CLOC, the folder of its lists and zip files.
+        archive: A local copy of the archive. For CLOC, the folder of its lists and zip files.
     """
     if name not in RELEASES:
         raise unknown("benchmark", name, RELEASES)
@@ -110,7 +110,7 @@ def _verify(archive: Path, release: Release) -> None:
 
 
 def _snapshot(release: Release, folder: Path, endpoint: str | None) -> Path:
-    """The hub's own client resumes, shows progress and checks each file's size."""
+    """Download CLOC with Hugging Face's client, which resumes, shows progress and checks sizes."""
     from huggingface_hub import HfApi
 
     repository = release.url.partition("/datasets/")[2]
@@ -123,7 +123,7 @@ def _snapshot(release: Release, folder: Path, endpoint: str | None) -> Path:
             hub.snapshot_download(
                 repository, repo_type="dataset", local_dir=folder, allow_patterns=wanted
             )
-    except Exception as error:  # It lets through the errors of whichever HTTP library it uses.
+    except Exception as error:  # The client passes on the errors of its HTTP library.
         reason = str(error.__cause__ or error).strip().partition("\n")[0]
         raise DownloadError(
             f"Cannot download {repository}: {reason} Run the same command again to go on, or get "

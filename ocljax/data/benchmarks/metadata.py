@@ -40,7 +40,7 @@ def read_columns(path: Path, types: Mapping[str, pa.DataType]) -> dict[str, np.n
 
 
 def read_strings(path: Path, rows: np.ndarray, name: str) -> np.ndarray:
-    """Some rows of any column, as it is written."""
+    """Read the given `rows` of column `name` as unparsed text."""
     with _batches(path, {}) as reader:
         names = reader.schema.names
     if name not in names:

@@ -93,7 +93,7 @@ def build(
     notes: Sequence[str],
     index: Path,
 ) -> Dataset:
-    """The stream, with only the rows of `index` that it or the oracle uses, in time order."""
+    """Assemble the `Dataset` in time order, loading only rows that the stream or oracle uses."""
 
     def scaled(slices: Sequence[np.ndarray]) -> np.ndarray:
         return np.concatenate([rows[: max(1, round(scale * len(rows)))] for rows in slices])

@@ -1,1 +1,1 @@
-"""A frame's cells into a model's inputs and targets."""
+"""Encoding a frame's cells as a model's inputs and targets."""

@@ -1,7 +1,7 @@
-"""A table's row as `model: tabular` reads it.
+"""Expanding a table's rows into the inputs of `model: tabular`.
 
-First comes each category's code, then each number, bounded; then the flags of missing numbers,
-each number's ramps, and the calendar.
+The inputs are, in order: category codes, numbers squashed by arcsinh, missing-value flags, each
+number's ramps (its piecewise-linear encoding), and calendar features.
 """
 
 import itertools
@@ -21,16 +21,16 @@ Cycle: TypeAlias = Literal["day", "hours", "week", "year", "weeks"]
 """`hours` and `weeks` are finer forms of `day` and `year`. Only older live folders have `day`."""
 
 _QUANTILES, _MOST_LEVELS, _MOST_RAMPS = 4, 32, 1024
-_BEYOND = np.array([1, 3])  # In ranges of the fitting rows, which a season or a trend will leave.
+_BEYOND = np.array([1, 3])  # Extra knots, this many fitted ranges out, for seasons and trends.
 _BLOCK_NUMBERS, _YEAR = 2**17, 365.2425
 
 
 class Basis(Record):
-    """What was fitted for it.
+    """The fitted piecewise-linear encoding and calendar features of a table.
 
     Attributes:
         knots: For each number, in its own units, where its ramps begin and end.
-        cycles: Those of the calendar in which a row's place is an input.
+        cycles: The calendar cycles, such as the week, in which a row's position is an input.
     """
 
     knots: tuple[tuple[float, ...], ...]
@@ -74,12 +74,12 @@ class Basis(Record):
 
 @dataclass(frozen=True)
 class TabularRows:
-    """Rows that are widened as they are read.
+    """Compactly stored rows, which are expanded to the model's inputs when indexed.
 
     Attributes:
-        codes: For each category, 0 if it is missing, and otherwise one more than its slot.
-        days: Since 1970, or NaN.
-        ramps: Three rows: the number that each follows, where it begins, and its length.
+        codes: For each categorical column, 0 if the value is missing, and otherwise its slot + 1.
+        days: Each row's time in days since 1970, or NaN.
+        ramps: Shaped `[3, ramps]`: each ramp's column in `z`, its start and its length.
     """
 
     codes: np.ndarray
@@ -97,7 +97,7 @@ class TabularRows:
 
     @property
     def arrays(self) -> tuple[np.ndarray, ...]:
-        """All that decides the rows."""
+        """The arrays that determine the rows, for fingerprinting."""
         return self.codes, self.z, self.flags, self.days, self.ramps, np.array(self.shape)
 
     @classmethod
@@ -144,7 +144,10 @@ def _days(dates: np.ndarray) -> np.ndarray:
 
 
 def dates_of(frame: Frame, time: Time, conventions: Conventions) -> np.ndarray | None:
-    """None for times that only give an order. Small numbers could be years, or count rows."""
+    """Return each row's date, or None if the times only give an order.
+
+    Small numbers are not read as years, since they could be row counts.
+    """
     utc, clock = read_times(frame, time, conventions)
     if (times := clock if conventions.revised else utc).dtype.kind == "M":
         return times
@@ -157,11 +160,11 @@ def dates_of(frame: Frame, time: Time, conventions: Conventions) -> np.ndarray |
 
 
 def _fit(z: np.ndarray, scaling: Sequence[tuple[float, float]], dates: np.ndarray | None) -> Basis:
-    """From the fitting rows' standardised numbers, with NaN for a missing one, and their dates."""
+    """Fit knots and calendar cycles to standardised numbers (NaN if missing) and their dates."""
     knots = [
         _knots(column[~np.isnan(column)], *pair) for column, pair in zip(z.T, scaling, strict=True)
     ]
-    # So wide a table is pixels or an embedding, whose single numbers need no close look.
+    # A table this wide holds pixels or an embedding, whose columns need no ramps.
     if sum(map(len, knots)) > _MOST_RAMPS:
         knots = [()] * len(knots)
     cycles: list[Cycle] = []
@@ -170,13 +173,13 @@ def _fit(z: np.ndarray, scaling: Sequence[tuple[float, float]], dates: np.ndarra
         step = np.diff(days).min(initial=np.inf)
         cycles += ["hours"] if (days % 1).any() and step < 1 else []
         cycles += ["week", "year"] if step < 7 or len(days) == 1 else ["year"]
-        # Before a whole year has been seen, single weeks would only be learned by heart.
+        # With less than a year of data, week-of-year inputs would only overfit.
         cycles += ["weeks"] if np.ptp(days) > _YEAR and step < 14 else []
     return Basis(knots=tuple(knots), cycles=tuple(cycles))
 
 
 def _knots(z: np.ndarray, mean: float, scale: float) -> tuple[float, ...]:
-    """At each level of a few whole numbers, such as hours, and otherwise at quantiles."""
+    """Place knots at each value of a column of a few integers, such as hours, or at quantiles."""
     levels = np.unique(z) * scale + mean
     if len(levels) < 3:
         return ()
@@ -187,7 +190,7 @@ def _knots(z: np.ndarray, mean: float, scale: float) -> tuple[float, ...]:
 
 
 def basis_for(features: Features, plain: SparseRows, dates: np.ndarray | None) -> Basis:
-    """From the fitting rows, as `features` encodes them."""
+    """Fit a `Basis` to the fitting rows, which `features` has encoded as `plain`."""
     numbers = [column for column in features.columns if isinstance(column, Number)]
     rows = Basis(knots=((),) * len(numbers)).of_table(features, plain, None)
     z, flagged = rows.z.astype(float), [n for n, c in enumerate(numbers) if c.flags_missing]
@@ -196,7 +199,7 @@ def basis_for(features: Features, plain: SparseRows, dates: np.ndarray | None) -
 
 
 def numbers_as_rows(x: np.ndarray, fitting: np.ndarray, dates: np.ndarray | None) -> TabularRows:
-    """For a plain array, with the scales and the basis of its `fitting` rows."""
+    """Encode a numeric array for `tabular`, fitting the scales and basis on its `fitting` rows."""
     scaling = [mean_and_scale(column) for column in x[fitting].T.astype(float)]
     mean, scale = np.array(scaling).T
     z, none = ((x - mean) / scale).astype(np.float32), np.zeros((len(x), 0), np.int32)

@@ -1,4 +1,4 @@
-"""What the columns of text hold: codes, or quantities with their decimal mark and their unit."""
+"""Inferring what text columns hold: codes, or quantities with a decimal mark and a unit."""
 
 import re
 from collections import Counter
@@ -25,7 +25,7 @@ _PART_OF_A_TIME = re.compile(
 
 
 def holds_codes(frame: Frame, name: str) -> bool:
-    """Whether its cells are padded with zeros to one width, or are addresses or versions."""
+    """Whether a column holds identifiers: zero-padded digits, IP addresses or version numbers."""
     cells = texts_in(frame, name)
     if not pc.any(pc.match_substring_regex(cells, _MAY_BE_CODE)).as_py():
         return False
@@ -38,16 +38,16 @@ def holds_codes(frame: Frame, name: str) -> bool:
 
 
 def _are_dotted_codes(texts: Sequence[str]) -> bool:
-    """Whether these different cells are addresses or versions, many of which look like numbers."""
+    """Whether these distinct cells are IP addresses or versions, which can look like numbers."""
     dotted = [text for text in texts if _DOTTED.fullmatch(text)]
     codes = [text for text in dotted if _ADDRESS.fullmatch(text) or parse_number(text, ",") is None]
     return bool(codes) and len(codes) >= len(texts) / 10
 
 
 def merged_labels(frame: Frame, name: str, conventions: Conventions, *, are_codes: bool) -> Labels:
-    """With one label for each number. Among codes, leading zeros still tell two apart."""
+    """Read labels, merging spellings of one number. If `are_codes`, leading zeros still count."""
     labels = read_labels(frame, name, conventions)
-    # The shortest spelling of each number comes last, and stays.
+    # Sort the shortest spelling of each number last, so that the dict below keeps it.
     keys = sorted(labels.keys, key=lambda key: (-len(key), key))
     numbers = (None if are_codes and re.match("0[0-9]", key) else number_of(key) for key in keys)
     kept = {
@@ -84,7 +84,7 @@ def settle_decimal(frame: Frame, names: Sequence[str], conventions: Conventions)
 
 
 def _read_both_ways(frame: Frame, name: str, conventions: Conventions) -> dict[str, list]:
-    """Some cells' values with a point and with a comma. A column that is no number has no say."""
+    """Parse sample cells with each decimal mark. Return {} if the column is not numeric."""
     cells, gaps = texts_in(frame, name).drop_null(), conventions.missing_values()
     marked = cells.filter(pc.match_substring_regex(cells, r"^[^a-zA-Z]*[.,][0-9]"))
     if not len(marked):
@@ -98,7 +98,7 @@ def _read_both_ways(frame: Frame, name: str, conventions: Conventions) -> dict[s
 
 
 def settle_units(frame: Frame, names: Sequence[str], conventions: Conventions) -> Conventions:
-    """With the unit of each column in which nearly every cell is a number of that one unit."""
+    """Return `conventions` with the unit of each column whose cells nearly all share one."""
     found = {}
     for name in names:
         cells = texts_in(frame, name).drop_null()
@@ -113,7 +113,7 @@ def settle_units(frame: Frame, names: Sequence[str], conventions: Conventions) -
 
 
 def _units(cells: pa.Array, conventions: Conventions) -> dict[str, int]:
-    """How many cells have each unit. The empty one counts those that are no measure at all."""
+    """Count the cells with each unit. The key "" counts cells that are not a number and a unit."""
     parts = pc.extract_regex(cells, _MEASURE)
     if parts.null_count == len(cells):
         return {}
@@ -122,7 +122,7 @@ def _units(cells: pa.Array, conventions: Conventions) -> dict[str, int]:
     others, gaps = cells.filter(parts.is_null()).value_counts(), conventions.missing_values()
     pairs = zip(*(part.to_pylist() for part in others.flatten()), strict=True)
     words = sum(count for text, count in pairs if normalised(text) not in gaps)
-    # A sign of currency or of percent is part of a number already.
+    # Currency and percent signs are not units: `parse_number` already reads them.
     return {"": words} | {u: n for u, n in counts.items() if parse_number(f"1{u}", ".") is None}
 
 

@@ -32,8 +32,8 @@ class Encoder(Record):
     """Maps frames to inputs and targets. Methods that learn something return a new encoder.
 
     Attributes:
-        basis: For `model: tabular`, how a table's numbers and dates are widened.
-        beside: The columns that go with a text or an image.
+        basis: For `model: tabular`, how numbers and dates are expanded into more inputs.
+        beside: The table features that accompany a text or an image.
         history: In a live `tabular`, how earlier labels become further inputs.
         weight: The column of row weights.
     """
@@ -50,7 +50,7 @@ class Encoder(Record):
 
     @property
     def names(self) -> list[str]:
-        """The text or the image, and the features."""
+        """The names of the input columns: any text or image column, then the features."""
         return [*self.inputs.names, *(self.beside.names if self.beside else ())]
 
     @property
@@ -62,7 +62,7 @@ class Encoder(Record):
 
     @property
     def code_counts(self) -> tuple[int, ...] | None:
-        """For each of a table's categories: its slots, a shared one, and none."""
+        """The number of codes of each categorical column: its slots, plus overflow and missing."""
         if not isinstance(self.inputs, Features):
             return None
         return tuple(c.width + 1 for c in self.inputs.columns if isinstance(c, Category))
@@ -85,7 +85,7 @@ class Encoder(Record):
             frame.find(name, "The model reads each row's date, unless model.calendar is false")
 
     def read(self, path: str | Path, keeps_empty: bool = False) -> Frame:
-        """A later file, in its own order. It needs the input columns, and may have any others."""
+        """Read a later file, unsorted. It must have the input columns, and may have others."""
         folder = Path(path).expanduser()
         is_folder = folder.is_dir() and not any(map(is_table_file, folder.iterdir()))
         if isinstance(self.inputs, Images) and is_folder:
@@ -107,7 +107,10 @@ class Encoder(Record):
     def x(
         self, frame: Frame, tokenizer: Tokenizer | None = None, how: Encoding | None = None
     ) -> tuple[HostRows, "Encoder"]:
-        """The model's inputs, and the encoder with what `frame` has added. Notes go to `how`."""
+        """Encode `frame`. Also return the encoder, updated with new categories and ranges.
+
+        Notes for the user are added to `how`.
+        """
         if self.beside:
             return self.mixed(self.but(beside=None).x(frame, tokenizer)[0], frame, how)
         if isinstance(self.inputs, Text):
@@ -132,7 +135,7 @@ class Encoder(Record):
     def mixed(
         self, rows: HostRows, frame: Frame, how: Encoding | None = None
     ) -> tuple[HostRows, "Encoder"]:
-        """As `x`, for texts or images that are encoded already."""
+        """Like `x`, but join the table features to texts or images that are already encoded."""
         if not (self.beside and (table := self.table)):
             return rows, self
         columns, grown = table.x(frame, how=how)

@@ -1,4 +1,4 @@
-"""A table's columns as a row of numbers. Its width is fixed when it is fitted."""
+"""Encoding a table's columns as a row of numbers, whose width is fixed at fitting."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -21,9 +21,9 @@ from ocljax.streams.arrays import is_constant, mean_and_scale
 KEPT_CATEGORIES = 256
 SPARE_CATEGORIES = 16
 _EMBEDDED_CATEGORIES, _EMBEDDED_SPARE = 2**16, 128
-_TALLEST = 6  # Among many categories a few are usually common, and √k would overstate those.
-# A column that was constant is rescaled once it has moved this many times max(1, |constant|), so
-# that its greatest value so far becomes `_RESCALED`. Until then, more counts by its logarithm.
+_TALLEST = 6  # Cap on √k, which overweights a column where a few of many categories dominate.
+# A column that was constant is rescaled once it moves by `_MOVED` times max(1, |constant|), so that
+# its largest move so far maps to `_RESCALED`. Until then, larger values grow logarithmically.
 _MOVED, _RESCALED = 50, 3
 _CROWDED = 0.1
 _MOST_NOTES = 8
@@ -38,7 +38,7 @@ class Encoding:
     Attributes:
         learn: Whether a row may add a category, or widen a range, for the rows after it.
         is_live: Whether the frame is a later file, for which no setting can change.
-        wild_values: Notes on values that may ruin a model, and that reach it as they are.
+        wild_values: Notes on outliers that reach the model unchanged, and may ruin it.
     """
 
     learn: bool = True
@@ -47,20 +47,22 @@ class Encoding:
     wild_values: list[str] = field(default_factory=list)
 
     def all_notes(self) -> list[str]:
-        """A table of many columns would otherwise bury the other notes."""
+        """Return the notes, truncated so that a wide table does not bury the run's other notes."""
         notes = [*self.wild_values, *self.notes]
         more = f"{len(notes) - _MOST_NOTES:,} more notes on the columns' values are left out."
         return notes if len(notes) <= _MOST_NOTES + 1 else [*notes[:_MOST_NOTES], more]
 
 
 class Number(Record):
-    """Standardised. A missing value becomes the mean, and is flagged if fitting met any.
+    """A standardised numeric column.
+
+    A missing value becomes the mean, and is flagged if the fitting rows had any.
 
     Attributes:
-        reach: The greatest standardised size so far. Without it, no value is bounded.
-        was_constant: Whether the fitting rows gave it no scale.
-        codes: The numbers that stand for no value. It is unset in live folders of formats 1 and 2,
-            which bound only the longest leaps.
+        reach: The largest absolute standardised value so far. If None, outliers are kept.
+        was_constant: Whether the column was constant in the fitting rows.
+        codes: The numbers that mean "missing". Unset in live folders of formats 1 and 2, which
+            reject only the most extreme outliers.
         is_unsigned: Whether no other fitting value was negative, so that -999 can only be a code.
     """
 
@@ -81,7 +83,7 @@ class Number(Record):
     def encode(
         self, frame: Frame, conventions: Conventions, how: Encoding
     ) -> tuple[np.ndarray, np.ndarray, "Number"]:
-        """Each row's one slot that may not be zero, its value there, and the grown column."""
+        """Return each row's active slot, the value in that slot, and the updated column."""
         values = read_numbers(frame, self.name, conventions, _OTHERWISE)
         coded = np.isin(values, self.codes) if self.codes else np.zeros(len(values), bool)
         if self.is_unsigned:
@@ -97,7 +99,7 @@ class Number(Record):
             before, seen = reach, None if self.codes is None else values
             far, reach = wild.far_features(size, before, seen, learn=how.learn)
             self._note_kept(frame, values, ~far & (size > max(wild.FAR, 2 * before)), how)
-        # The first rows of a lasting move are not worth a note.
+        # Do not report values that only looked like outliers at the start of a lasting shift.
         if (named := coded | far & (size > (reach or 0))).any():
             fate = "It counts as missing" + ("." if how.is_live else ", unless data.wild is keep.")
             how.notes.append(wild.note(frame, self.name, values, named, fate, how.is_live))
@@ -110,7 +112,7 @@ class Number(Record):
     def _once_moved(
         self, frame: Frame, scaled: np.ndarray, reach: float, how: Encoding
     ) -> tuple[np.ndarray, float]:
-        """The values of a column that was constant, and its greatest move."""
+        """Rescale a column that was constant at fitting. Also return its largest move so far."""
         size = np.abs(scaled)
         most = np.maximum(np.maximum.accumulate(size) if how.learn else size, reach)
         small = scaled
@@ -137,12 +139,12 @@ class Number(Record):
 
 
 def _parted(values: np.ndarray, how: Encoding) -> np.ndarray:
-    # A few rows to predict for are no measure of what is usual.
+    # A live file of only a few rows is too small to show which values are outliers.
     return np.isin(values, wild.outliers(values)) & (len(values) > 20 or not how.is_live)
 
 
 class Category(Record):
-    """One-hot. New values take the free `slots` as they appear, then share a last one.
+    """A one-hot column. New values take the free `slots` in turn, then share an overflow slot.
 
     A missing value is all zeros.
 
@@ -164,7 +166,7 @@ class Category(Record):
 
     @property
     def height(self) -> float:
-        """√k for k fitted categories, or standardised numbers would drown the column out."""
+        """The one-hot value: √k for k fitted categories, so that numbers do not drown it out."""
         spare = SPARE_CATEGORIES if self.spare is None else self.spare
         return min(max(self.slots - spare, 1), _TALLEST**2) ** 0.5
 
@@ -220,7 +222,7 @@ class SparseRows:
 
     @property
     def arrays(self) -> tuple[np.ndarray, ...]:
-        """All that decides the rows."""
+        """The arrays that determine the rows, for fingerprinting."""
         return self.slots, self.values
 
     def __getitem__(self, ids: np.ndarray, /) -> np.ndarray:
@@ -232,7 +234,7 @@ class SparseRows:
     def dense(self) -> np.ndarray:
         rows = np.zeros(self.shape, self.dtype)
         fixed = (self.slots == self.slots[:1]).all(0)
-        # In blocks that stay in the processor's cache.
+        # Work in blocks that fit in the processor's cache.
         step = max(1, 2**17 // self.width)
         for start in range(0, len(rows), step):
             block = slice(start, start + step)

@@ -1,4 +1,4 @@
-"""From a user's settings and frame to a fitted encoder, in the order that avoids peeking."""
+"""Fitting an encoder to a user's frame, in an order that avoids look-ahead leakage."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -53,7 +53,7 @@ class Labelled:
         return [*self.frame.notes, *target_notes(self.target, self.y)]
 
     def encoding(self, fitting: np.ndarray) -> Encoding:
-        """To encode these rows with, holding what was found in their targets."""
+        """Return a new `Encoding` for these rows, holding any notes on outlying targets."""
         note_wild_targets(self.frame, self.target, self.y, fitting, how := Encoding())
         return how
 
@@ -107,7 +107,7 @@ class Labelled:
 
 
 def labelled(frame: Frame, roles: Roles, apart: Sequence[str] = ()) -> Labelled:
-    """Order the rows and read the target. The classes and the file's spelling are known ahead.
+    """Sort the rows by time and read the target. Classes and conventions use the whole file.
 
     Args:
         apart: Columns that are not features unless `roles` lists them.
@@ -139,7 +139,7 @@ def labelled(frame: Frame, roles: Roles, apart: Sequence[str] = ()) -> Labelled:
 def _with_target_codes(
     frame: Frame, name: str, conventions: Conventions
 ) -> tuple[Frame, Conventions]:
-    """A code for no label is part of the file's spelling, as NA is."""
+    """Add to `conventions` any target values, such as -999, that mean "no label", with a note."""
     if not scan_numbers(frame.head(1000), name, conventions).are_most:
         return frame, conventions
     values = scan_numbers(frame, name, conventions).values

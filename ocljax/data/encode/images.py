@@ -25,7 +25,7 @@ class Images(Record):
         return [self.name]
 
     def encode(self, frame: Frame) -> ImageFiles:
-        """Nothing is decoded yet. `survey` finds the files that cannot be."""
+        """Return the column's images, undecoded. `survey` finds the unreadable ones."""
         return _files(frame, self.name, self.pixels)
 
 
@@ -58,7 +58,10 @@ def _files(frame: Frame, column: str, pixels: Pixels) -> ImageFiles:
 
 
 def _located(frame: Frame, listed: list[str]) -> tuple[Path, pa.Array]:
-    """Paths are relative to the manifest that lists them, which may have been made on Windows."""
+    """Return a common root folder, and the `listed` paths relative to it.
+
+    Each is given relative to its manifest, which may have been made on Windows.
+    """
     paths = [origin.path.absolute() for origin in frame.origins]
     folders = [path if path.is_dir() else path.parent for path in paths]
     root = Path(os.path.commonpath(folders))

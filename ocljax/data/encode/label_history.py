@@ -1,7 +1,7 @@
-"""Recent labels as inputs. A row is told only of labels that had arrived when it was predicted.
+"""Features made from recent labels. A row sees only labels that arrived before its prediction.
 
-The columns come in the order in which `tabular` takes them apart: plain inputs, then any hints
-for each class, or a regression's anchor.
+The columns are in the order that `tabular` expects: plain inputs, then either hints (scores for
+each class, added to the logits) or a regression's anchor (a level and a scale for its output).
 """
 
 from dataclasses import dataclass
@@ -19,12 +19,12 @@ _ANCHOR_WINDOW, _NEIGHBOURS, _BLOCK_ROWS = 64, 1000, 256
 _MOST_CLASSES, _MOST_CATEGORIES, _MOST_NUMBERS = 128, 8, 32
 _FIRST_PARTS, _PANEL = 8, 1 / 3
 _GRID, _FARTHEST = 2**20, 1000
-_FAR = 10  # In standard deviations. Beyond it, a wild label counts by its logarithm.
+_FAR = 10  # In standard deviations. Beyond this, label means grow only logarithmically.
 
 
 @dataclass(frozen=True)
 class Beside:
-    """Rows with more columns."""
+    """Tabular rows with extra columns appended on the right."""
 
     left: TabularRows
     right: np.ndarray
@@ -42,7 +42,7 @@ class Beside:
 
 
 class Facts(NamedTuple):
-    """What is read of some rows. `y` has class numbers or standardised targets."""
+    """The row data that history features use. `y` has class numbers or standardised targets."""
 
     codes: np.ndarray
     z: np.ndarray
@@ -62,12 +62,13 @@ class Facts(NamedTuple):
 
 
 class History(Record):
-    """What the labels of the first rows have decided.
+    """The label-history features, as fitted on the initial rows.
 
     Attributes:
-        in_real_time: Whether labels are fresh enough to tell of rows outside their own series.
-        series: The categories that together name a panel's series.
-        slow: The numbers in which a row is like the one before, and `slow_in_series` in its series.
+        in_real_time: Whether labels arrive soon enough to inform rows outside their own series.
+        series: The categorical columns that together identify a series in panel data.
+        slow: The numeric columns that change slowly from row to row. `slow_in_series` has those
+            that do so within a series.
         spread: How far a series' labels usually lie from their median.
         step: The usual days between a row and the last label of its series.
         scaling: A regression's mean and scale, by which the labels are standardised.
@@ -93,11 +94,11 @@ class History(Record):
         return {"anchored": self.classes is None, "hints": hints * self._has_hints}
 
     def columns(self, rows: Facts, past: Facts, counts: np.ndarray | None = None) -> np.ndarray:
-        """They are zero where there is nothing to tell.
+        """Compute the history features of `rows`. They are zero where no label is available.
 
         Args:
             past: The labelled rows, in the order in which their labels arrive.
-            counts: For each row, how many of those had come. By default all.
+            counts: For each row, how many of those labels had arrived. By default all.
         """
         counts = np.full(len(rows.y), len(past.y)) if counts is None else counts
         labels, inputs, means = _as_columns(past.y, self.classes), [rows.z[:, :0]], []
@@ -131,7 +132,7 @@ class History(Record):
         return np.concatenate(inputs + means, 1, dtype=np.float32, casting="unsafe")
 
     def trimmed(self, past: Facts) -> Facts:
-        """Those of `past` that a later row's columns can still depend on."""
+        """Drop the rows of `past` that no later row's features can depend on."""
         kept = np.arange(len(past.y))[::-1] < _NEIGHBOURS * self._has_neighbours
         if self.classes is None and len(past.y):
             kept[past.y.argmin()] = True
@@ -151,7 +152,7 @@ class History(Record):
 
     @property
     def _groups(self) -> list[tuple[tuple[int, ...], tuple[int, ...]]]:
-        """Each set of categories that a row shares with the labels that it is told of."""
+        """The groupings to average labels over: the categorical columns, and the window sizes."""
         groups: list[Any] = [(self.series, _SERIES_WINDOWS)] if self.series else []
         if self.reads_labels and self.in_real_time:
             groups += [((), _WINDOWS), *(((n,), _CATEGORY_WINDOWS) for n in range(self.categories))]
@@ -167,7 +168,7 @@ def fit_history(
     reads_labels: bool,
     in_real_time: bool,
 ) -> History:
-    """From the rows that the initial model is trained on. `counts` is as for `History.columns`."""
+    """Fit a `History` to the initial training rows. `counts` is as for `History.columns`."""
     classes = task.classes
     reads_labels = reads_labels and (classes or 0) <= _MOST_CLASSES
     history = History(
@@ -193,7 +194,10 @@ def fit_history(
 
 
 def _panel(first: Facts, counts: np.ndarray, classes: int | None) -> tuple[int, ...]:
-    """The series, if their recent labels explain most of the target. Else embeddings do better."""
+    """Return the columns that identify a series, if its recent labels explain most of the target.
+
+    Otherwise return (), since embeddings then do better.
+    """
     labels, later = _as_columns(first.y, classes), slice(len(counts) // 2, None)
     if not (series := tuple(find_series(first.codes, labels, counts))):
         return ()
@@ -205,10 +209,10 @@ def _panel(first: Facts, counts: np.ndarray, classes: int | None) -> tuple[int, 
 def first_counts(
     labelled: np.ndarray, ages: np.ndarray | None, moments: np.ndarray | None
 ) -> np.ndarray:
-    """For the rows of period 0: how many of its `labelled` rows each is told of.
+    """For each row of period 0, count the `labelled` rows whose labels it may see.
 
-    They get labels as late as the stream's rows will, so that the initial model learns what those
-    are worth. A period 0 that is not several merged ones is cut into parts.
+    Labels are delayed as they will be in the stream, so that the initial model learns how far to
+    trust them. Unless period 0 merges at least four periods, it is cut into equal parts for this.
 
     Args:
         ages: For each row, how many merged periods came after its own.
@@ -227,7 +231,7 @@ def _as_columns(y: np.ndarray, classes: int | None) -> np.ndarray:
 
 
 def _on_grid(values: np.ndarray) -> np.ndarray:
-    """Running sums of these are exact, so a later row cannot change even a rounding."""
+    """Round to a fixed grid, so that running sums are exact and later rows cannot affect them."""
     return np.round(np.clip(values.astype(float), -_FARTHEST, _FARTHEST) * _GRID) / _GRID
 
 
@@ -241,7 +245,7 @@ def _earlier(rows: Facts, past: Facts, counts: np.ndarray, columns: tuple[int, .
 def _moves(
     rows: Facts, past: Facts, earlier: Earlier, slow: tuple[int, ...], window: int, step: float
 ) -> list[np.ndarray]:
-    """The age of the last label, and how numbers have moved since, say how it is out of date."""
+    """Return staleness features: the last label's age, and the change in the `slow` columns."""
     ages = np.nan_to_num(np.maximum(rows.days[:, None] - earlier.last(past.days, 1), 0) / step)
     (before,) = earlier.means(_on_grid(past.z[:, slow]), window)
     moved = np.arcsinh(2 * (rows.z[:, slow] - before)) * (earlier.counts > 0)
@@ -251,7 +255,7 @@ def _moves(
 def _level_and_spread(
     earlier: Earlier, y: np.ndarray, usual: float
 ) -> tuple[np.ndarray, np.ndarray]:
-    """A series' recent median, and the mean distance from it. One wild label moves neither."""
+    """Return each series' recent median and mean deviation from it, both robust to one outlier."""
     recent, count = np.sort(earlier.last(y, _ANCHOR_WINDOW)), earlier.counts.clip(1, _ANCHOR_WINDOW)
     middle = np.take_along_axis(recent, np.concatenate([(count - 1) // 2, count // 2], 1), 1)
     level = np.nan_to_num(middle.mean(1, keepdims=True))
@@ -261,7 +265,7 @@ def _level_and_spread(
 
 
 def _votes(rows: Facts, past: Facts, counts: np.ndarray, is_class: np.ndarray) -> np.ndarray:
-    """Each class's share of the vote of the last rows, in which the nearest count most."""
+    """Return each class's share of a distance-weighted vote among the latest labelled rows."""
     votes = np.zeros((len(counts), is_class.shape[1]))
     order = np.argsort(counts)
     for ids in (order[at : at + _BLOCK_ROWS] for at in range(0, len(order), _BLOCK_ROWS)):
@@ -278,7 +282,7 @@ def _votes(rows: Facts, past: Facts, counts: np.ndarray, is_class: np.ndarray) -
 
 
 def _slow_columns(z: np.ndarray) -> tuple[int, ...]:
-    """Those in which neighbouring rows correlate by more than a half."""
+    """Return the columns whose correlation between consecutive rows is at least 0.5."""
     if len(z) < 2:
         return tuple(range(z.shape[1]))[:_MOST_NUMBERS]
     is_slow = (np.diff(z, axis=0) ** 2).mean(0) <= z.var(0)

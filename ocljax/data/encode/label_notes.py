@@ -1,4 +1,4 @@
-"""Notes on labels that may not be the categories that they were taken for."""
+"""Warnings about labels that may have been wrongly merged, or wrongly kept apart."""
 
 import re
 import unicodedata
@@ -34,13 +34,13 @@ def category_notes(name: str, labels: Labels) -> list[str]:
 
 
 def _differ(spellings: dict[str, int]) -> bool:
-    """3.0 or +3 for 3, or an accent that is stored apart, is never another label."""
+    """Whether merged spellings merit a note. 3, 3.0 and +3, or Unicode variants, do not."""
     forms = {unicodedata.normalize("NFC", text) for text in spellings}
     return len(forms) > 1 and not all(map(_WHOLE.fullmatch, forms))
 
 
 def _loose(key: str) -> str:
-    """The same whatever the accents, quotes, joining marks or way of writing a number.
+    """Return a key that ignores accents, quotes, word separators and number formatting.
 
     >>> _loose("'zürich-nord'"), _loose("+01"), _loose("a+")
     ('zurichnord', '1.0', 'a+')

@@ -73,7 +73,7 @@ class Roles(_Common):
         return self.completed(read_frame(path, list(filter(None, named)), self.conventions, apart))
 
     def completed(self, frame: Frame) -> Frame:
-        """With the labels from their own file, if they have one."""
+        """Join any separate labels file to `frame`, and check the columns in `data.missing`."""
         frame = self._with_labels(frame, self.labels) if self.labels else frame
         for name in self.missing if isinstance(self.missing, dict) else ():
             frame.find(name, "data.missing")
@@ -98,7 +98,7 @@ class Roles(_Common):
         return [frame.find(name, "data.categorical") for name in self.categorical or ()]
 
     def numeric_names(self, frame: Frame) -> list[str]:
-        """The columns that are no codes, whatever zeros they begin with."""
+        """Return the columns to read as numbers even if their cells have leading zeros."""
         names = [frame.find(name, "data.numeric") for name in self.numeric or ()]
         if both := set(names).intersection(self.categorical_names(frame)):
             raise InputError(f"'{both.pop()}' is in data.numeric and data.categorical. Keep one.")
@@ -109,9 +109,10 @@ class Roles(_Common):
         return names + [n for n in times if scan_numbers(head, n, self.conventions).are_most]
 
     def feature_names(self, frame: Frame, apart: Sequence[str] = ()) -> list[str]:
-        """The time, the weight and the columns in `apart` are features only if they are listed.
+        """Return the names of the feature columns.
 
-        So is every column beside a text or an image.
+        The time, the weight and the columns in `apart` are features only if they are listed. With a
+        text or an image, that holds for every column.
         """
         target, categorical = frame.find(self.target, "data.target"), self.categorical_names(frame)
         if self.text is not None or self.image is not None:

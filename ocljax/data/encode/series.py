@@ -10,7 +10,7 @@ _GUESSED_FROM, _GUESSED_IN_SERIES = (1, 10, 100, 1000), (1, 4, 16)
 
 
 def series_numbers(codes: np.ndarray) -> np.ndarray:
-    """A number for each row, which is equal for rows with the same codes."""
+    """Give each row a series id, which is equal for rows with the same category codes."""
     numbers = np.zeros(len(codes), np.int64)
     for column in codes.T.astype(np.int64):
         numbers = np.unique(numbers * (column.max(initial=0) + 1) + column, return_inverse=True)[1]
@@ -18,10 +18,10 @@ def series_numbers(codes: np.ndarray) -> np.ndarray:
 
 
 class Earlier:
-    """For each of some rows, the labelled rows of its series that had arrived before it.
+    """An index of the labels in each row's series that had arrived before the row was predicted.
 
     Args:
-        series: Each row's number, and `labelled` those of the labelled rows as they arrive.
+        series: Each row's series id. `labelled` has those of the labelled rows, in arrival order.
         counts: For each row, how many labels had arrived when it was predicted.
     """
 
@@ -33,18 +33,18 @@ class Earlier:
         self.counts = (self._stop - self._start)[:, None]
 
     def sums(self, values: np.ndarray, *windows: int) -> list[np.ndarray]:
-        """Over the last rows of each window's length. `values` is shaped `[labelled, columns]`."""
+        """Sum `values`, shaped `[labelled, columns]`, over each row's last labels, per window."""
         sums = np.zeros((len(values) + 1, values.shape[1]))
         np.cumsum(values[self._order], 0, out=sums[1:])
         return [sums[self._stop] - sums[np.maximum(self._stop - n, self._start)] for n in windows]
 
     def means(self, values: np.ndarray, *windows: int) -> list[np.ndarray]:
-        """Zero where there are no such rows."""
+        """Like `sums`, but return means. A row with no earlier label gets zero."""
         each = zip(self.sums(values, *windows), windows, strict=True)
         return [sums / np.maximum(np.minimum(self.counts, n), 1) for sums, n in each]
 
     def last(self, values: np.ndarray, window: int) -> np.ndarray:
-        """The values of the last rows, newest first and shaped `[rows, window]`, or NaN."""
+        """Return `values` at each row's last labels: `[rows, window]`, newest first, NaN-padded."""
         places = self._stop[:, None] - 1 - np.arange(window)
         padded = np.append(values[self._order], np.float32(np.nan))
         return padded[np.where(places >= self._start[:, None], places, -1)]
@@ -53,11 +53,11 @@ class Earlier:
 def find_series(
     codes: np.ndarray, labels: np.ndarray, counts: np.ndarray | None = None
 ) -> list[int]:
-    """The columns whose codes, taken together, best predict a label from the last few like it.
+    """Greedily choose the categorical columns whose groups' recent labels best predict the next.
 
     Args:
-        codes: Of labelled rows in time order, shaped `[rows, columns]`.
-        counts: For each, how many of the labels had arrived. By default all before it.
+        codes: The category codes of labelled rows in time order, shaped `[rows, columns]`.
+        counts: For each row, how many labels had arrived. By default those of all earlier rows.
     """
     counts = np.arange(len(codes)) if counts is None else counts
     counts = np.maximum(counts - max(len(codes) - _JUDGED_ROWS, 0), 0)[-_JUDGED_ROWS:]
@@ -65,7 +65,7 @@ def find_series(
     usual = labels.mean(0) if len(codes) else 0
 
     def error(guesses: np.ndarray | float) -> float:
-        # In the first half, many a series has had no label yet.
+        # Score only the second half: in the first, many series have no label yet.
         return float(np.abs(labels - guesses)[len(codes) // 2 :].sum())
 
     def error_by(columns: list[int]) -> float:
@@ -86,7 +86,7 @@ def find_series(
 def guesses(
     codes: np.ndarray, y: np.ndarray, classes: int | None, labelled: np.ndarray, counts: np.ndarray
 ) -> Iterator[np.ndarray]:
-    """Outputs for every row without a model: by the last labels of all rows, or of its series.
+    """Yield baseline predictions for every row, from recent labels overall or in its series.
 
     They are logits, or values in the target's own units.
 

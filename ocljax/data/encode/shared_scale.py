@@ -1,4 +1,4 @@
-"""One scale for a table of pixels, whose rarely lit columns standardising would blow up."""
+"""One shared scale for a table of pixels, since standardising blows up rarely lit columns."""
 
 import numpy as np
 
@@ -11,7 +11,10 @@ _FEWEST_PIXELS = 64
 
 
 def shared_scale(encoder: Encoder, frame: Frame, only_if_pixels: bool) -> Encoder | None:
-    """With every number divided by the greatest size of any in `frame`; or None if it is not."""
+    """Return an encoder that divides all numbers by the largest absolute value in `frame`.
+
+    Return None if there is no nonzero number, or `only_if_pixels` and they do not look like pixels.
+    """
     if not isinstance(features := encoder.inputs, Features):
         return None
     numbers = [column for column in features.columns if isinstance(column, Number)]

@@ -116,7 +116,10 @@ def guess_notes(
 def note_wild_targets(
     frame: Frame, target: Target, y: np.ndarray, fitting: np.ndarray | None, how: Encoding
 ) -> None:
-    """`fitting` has the rows that give the scale. It is None for a live model's later file."""
+    """Add notes on a regression's outlying targets to `how`.
+
+    `fitting` has the rows that set the target's scale, or is None for a live model's later file.
+    """
     if target.classes is not None:
         return
     rows = np.flatnonzero(~np.isnan(y))
@@ -127,7 +130,7 @@ def note_wild_targets(
     far = (y < np.nanmin(bounded)) | (y > np.nanmax(bounded))
     kept = far & (not target.is_bounded)
     if fitting is not None and len(first):
-        # The target has moved for good, and by more than its scale allows for.
+        # Also warn of a lasting shift in the target that is too large for its fitted scale.
         mean, scale = mean_and_scale(bounded[first])
         has_leapt = is_constant(y[first]) | (bounded != y) & ~far
         kept |= has_leapt & (np.abs(y - mean) > wild.TAME * scale)

@@ -23,8 +23,8 @@ class Target(Record):
 
     Attributes:
         classes: The user's own spellings, or None for a regression.
-        is_text: Whether a source with types of its own holds the classes as text.
-        is_bounded: Whether training bounds a regression's wild targets.
+        is_text: Whether a typed source, such as Parquet, stores the classes as strings.
+        is_bounded: Whether training clips a regression's outlying targets.
     """
 
     name: str
@@ -50,7 +50,7 @@ class Target(Record):
         return list(map(int if all(n == int(n) for n in numbers) else float, numbers))
 
     def encode(self, frame: Frame, conventions: Conventions) -> np.ndarray:
-        """float64, with NaN for a row without a target. All are without if the column is absent."""
+        """Return the targets as float64: NaN for an empty cell, and all NaN without the column."""
         if self.name not in frame:
             return np.full(len(frame), np.nan)
         if self.classes is None:

@@ -41,7 +41,7 @@ def required(tokenizer: Tokenizer | None) -> Tokenizer:
 def cached_tokens(
     tokenizer: Tokenizer | None, key: str, rows: int, texts: Callable[[], pa.Array]
 ) -> np.ndarray:
-    """`key` identifies the texts, which are read only if the cache lacks them."""
+    """Tokenise through the disk cache. `key` identifies the texts, read only on a cache miss."""
     tokenizer = required(tokenizer)
 
     def chunks() -> Iterator[np.ndarray]:
@@ -55,7 +55,7 @@ def cached_tokens(
 
 
 def tokens_of(tokenizer: Tokenizer | None, texts: pa.Array) -> np.ndarray:
-    """Few texts are tokenised faster than a cache is worth keeping."""
+    """Tokenise `texts`, using the disk cache only if there are enough to make it worthwhile."""
     if len(texts) <= _TEXTS_AT_ONCE:
         return required(tokenizer).encode(texts.to_pylist())
     starts = range(0, len(texts), _TEXTS_AT_ONCE)

@@ -11,7 +11,7 @@ from ocljax.data.read.numbers import read_numbers
 def read_weights(
     frame: Frame, column: str, conventions: Conventions, needed: np.ndarray | bool = True
 ) -> np.ndarray:
-    """A row that is not among the `needed` ones may have none, and then gets 0."""
+    """Read the sample weights. A row outside the `needed` mask may be blank, and then gets 0."""
     weights = read_numbers(frame, name := frame.find(column, "data.weight"), conventions, "")
     if (wrong := (weights < 0) | (np.isnan(weights) & needed)).any():
         problem = "is no weight, which is a number from 0. Correct it, or remove data.weight."
@@ -20,7 +20,7 @@ def read_weights(
 
 
 def relative(weights: np.ndarray, fitting: np.ndarray) -> np.ndarray:
-    """With a mean of 1 on the `fitting` rows, so that the weights' unit changes no step."""
+    """Scale weights to a mean of 1 on the `fitting` rows, so that their unit has no effect."""
     if not (mean := weights[fitting].mean()) > 0:
         raise InputError(
             "data.weight is 0 in all the rows that the first model is trained on. Check the "

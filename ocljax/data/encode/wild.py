@@ -1,16 +1,17 @@
-"""Values so far from the rest of their column that they would ruin a model."""
+"""Detecting wild values: outliers so extreme that they would ruin a model."""
 
 import numpy as np
 
 from ocljax.data.read.frame import Frame
 from ocljax.streams.arrays import is_constant, mean_and_scale
 
-# In standard deviations. Rain and prices in public streams reach 92, by steps of up to 9 times.
+# `TAME` is in standard deviations, and `LEAP` is a multiple of the largest value so far. Rain and
+# prices in public streams reach 92 standard deviations, in jumps of up to 9 times.
 TAME, LEAP = 100, 20
 FAR = 1000
 """A value this far out gets a note even if it came by steps."""
 _SHORTEST_LEAP, _LEAP_OF_NINES = 6, 2
-# So many far values within so many rows are no mistakes: the column has moved.
+# `_LASTING` outliers within `_WITHIN` rows are a real shift in the column, not mistakes.
 _LASTING, _WITHIN = 5, 100
 _FEWEST_OTHERS = 10
 _NINES = np.add.outer(10.0 ** np.arange(2, 16) - 1, [0, 0.25, 0.9, 0.99, 0.999, 0.9999]).round(4)
@@ -18,30 +19,33 @@ _NINES = np.union1d(_NINES, _NINES[:5].astype(np.float32))
 
 
 def are_nines(values: np.ndarray) -> np.ndarray:
-    """Such as -999 or 9999.99, which is how "no value" is written."""
+    """Mask the values such as -999 or 9999.99, which commonly stand for "missing"."""
     sizes = np.abs(values)
     return _NINES[_NINES.searchsorted(sizes).clip(max=len(_NINES) - 1)] == sizes
 
 
 def leap(reach: np.ndarray | float) -> np.ndarray:
-    """How far a value may lie once others have come to `reach`. A long tail takes longer steps."""
+    """Return the outlier threshold, given the largest standardised size so far, `reach`.
+
+    The allowed multiple grows with `reach`, because heavy tails make larger jumps.
+    """
     return np.maximum(reach, 1) * np.clip(reach, _SHORTEST_LEAP, LEAP)
 
 
 def far_features(
     size: np.ndarray, reach: float, values: np.ndarray | None, *, learn: bool
 ) -> tuple[np.ndarray, float]:
-    """Which standardised sizes are wild, and the greatest other. Only earlier rows have a say.
+    """Return a mask of the outliers in `size` (absolute z-scores), and the largest other size.
 
-    A trend or a long tail gets far by steps, and so passes.
+    Each row is judged only by earlier rows. A trend or a long tail grows gradually, so it passes.
 
     >>> far_features(np.array([1.0, 9999, 60, 900, 9999]), 3.0, None, learn=True)
     (array([False,  True, False, False, False]), 9999.0)
 
     Args:
-        reach: The greatest size before these.
-        values: The numbers themselves. Without them, only the longest leaps count.
-        learn: Whether these rows count as before one another.
+        reach: The largest size before these rows.
+        values: The raw numbers. Without them, only the most extreme jumps are outliers.
+        learn: Whether each row is also judged by the earlier rows of this call.
     """
     rows, wild = np.flatnonzero(size > reach), np.zeros(len(size), bool)
     nines = np.zeros(len(rows), bool) if values is None else are_nines(values[rows])
@@ -53,7 +57,7 @@ def far_features(
         if size[row] > max(TAME, LEAP * reach) or (is_nines and size[row] > _LEAP_OF_NINES * reach):
             wild[row] = True
         elif values is not None and size[row] > _SHORTEST_LEAP * reach and size[row] > leap(reach):
-            # One value that repeats is a code or a stuck sensor, however often it does.
+            # Count distinct values: one that repeats is a missing-value code or a stuck sensor.
             recent = {v: at for v, at in recent.items() if at > row - _WITHIN} | {values[row]: row}
             wild[row] = len(recent) < _LASTING or not learn
         reach = max(reach, size[row]) if learn and not wild[row] else reach
@@ -61,7 +65,7 @@ def far_features(
 
 
 def bounded_targets(y: np.ndarray, first: np.ndarray, later: np.ndarray) -> np.ndarray:
-    """The targets as a model learns them: a wild one becomes the nearest of those before it.
+    """Return the targets for training, with each outlier clipped to the range of earlier ones.
 
     Args:
         first: The rows that give the targets their scale.
@@ -85,7 +89,7 @@ def bounded_targets(y: np.ndarray, first: np.ndarray, later: np.ndarray) -> np.n
 
 
 def outliers(values: np.ndarray) -> np.ndarray:
-    """The different values, if any, that an empty stretch parts from all the others.
+    """Return the distinct values that a wide gap separates from the rest of the column.
 
     A single one must be six times as far from the median as the others. Less is enough for one
     that repeats or is all nines, since that is how "no value" is written.
@@ -104,7 +108,7 @@ def outliers(values: np.ndarray) -> np.ndarray:
 
 
 def _may_have_gap(values: np.ndarray) -> bool:
-    """A sample and the two ends clear most columns, without sorting them."""
+    """Check a sample and the extremes for a gap, so that most columns need no full sort."""
     ends = np.fmin.reduce(values), np.fmax.reduce(values)
     sample = np.sort(np.append(values[:: 1 + len(values) // 50_000], ends))
     gaps = sample[1:] - sample[:-1]
@@ -115,7 +119,7 @@ def _may_have_gap(values: np.ndarray) -> bool:
 def _farthest(ordered: np.ndarray) -> np.ndarray:
     starts = np.flatnonzero(np.append(True, ordered[1:] != ordered[:-1]))
     distinct, counts = ordered[starts], np.diff(starts, append=len(ordered))
-    # A code may fill most of a column, so the middle is that of the different values.
+    # A missing-value code may fill most of a column, so take the median of the distinct values.
     middle = distinct[len(distinct) // 2]
     ends = np.unique(np.r_[:11, -11:0] % len(distinct))
     ends = ends[np.argsort(-np.abs(distinct[ends] - middle))]
@@ -138,9 +142,9 @@ def _farthest(ordered: np.ndarray) -> np.ndarray:
 
 
 def unfit(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """A mask of the rare values that leap from the rest; and the codes among the far values.
+    """Return a mask of rare extreme outliers, and the outliers that are missing-value codes.
 
-    A code is all nines, or repeats.
+    An outlier counts as a code if it is all nines, or occurs at least three times.
     """
     if not len(found := outliers(values)):
         return np.zeros(len(values), bool), found
@@ -154,7 +158,10 @@ def unfit(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 
 def target_codes(y: np.ndarray) -> np.ndarray:
-    """The numbers that stand for no label. A far target that repeats may well be real, as 0 is."""
+    """Return the target values that mean "no label".
+
+    Repeating is not enough: an outlying target that repeats may be real, as 0 often is.
+    """
     distinct, counts = np.unique(y[~np.isnan(y)], return_counts=True)
     nines, is_far = are_nines(distinct), np.isin(distinct, unfit(y)[1])
     # Among a few classes, 999 may be "other", but a negative code is no class.
@@ -167,7 +174,7 @@ def target_codes(y: np.ndarray) -> np.ndarray:
 def note(
     frame: Frame, name: str, values: np.ndarray, wild: np.ndarray, fate: str, is_live: bool
 ) -> str:
-    """Names the first of the `wild` cells. `fate` says what becomes of them."""
+    """Return a note that cites the first `wild` cell. `fate` says how such cells are treated."""
     rows, rest = np.flatnonzero(wild), values[~wild & ~np.isnan(values)]
     more = f" So are {len(rows) - 1:,} more of its cells." if len(rows) > 1 else ""
     others = f" ({rest.min():.6g} to {rest.max():.6g})" if len(rest) > 1 and not is_live else ""

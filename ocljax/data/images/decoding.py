@@ -23,7 +23,7 @@ _parsing = threading.Lock()
 
 
 class UnreadableError(Exception):
-    """Its text completes "the file ..."."""
+    """An image cannot be read. The message completes the sentence "the file ..."."""
 
 
 class Pixels(Record):
@@ -63,7 +63,7 @@ class Pixels(Record):
         return np.stack([self._cover(Image.fromarray(plane)) for plane in planes], axis=-1)
 
     def _framed(self, image: Image.Image, framing: Framing) -> np.ndarray:
-        """Rounded as `transformers` rounds."""
+        """Resize and centre-crop `image`, rounding sizes as `transformers` does."""
         frame = self.width, self.height
         width, height = (round(framing.zoom * side) for side in frame)
         if not framing.stretches:
@@ -88,7 +88,10 @@ def _kind(bands: int | None) -> str:
 def pixels_like(
     picture: Image.Image | np.ndarray, size: int | list[int] | None, framing: Framing | None = None
 ) -> Pixels:
-    """Without a `size` or a `framing`, a picture keeps its own, unless it is over 224 × 224."""
+    """Choose the decoded shape of all images, from one example.
+
+    Without a `size` or a `framing`, it is the picture's own, or 224 × 224 if a side is longer.
+    """
     if framing and isinstance(picture, Image.Image):
         return Pixels.of_size(size or list(framing.size)).but(framing=framing)
     if isinstance(picture, Image.Image):
@@ -101,7 +104,7 @@ def pixels_like(
 def load(
     path: Path, content: IO[bytes] | None = None, at_least: tuple[int, int] | None = None
 ) -> Image.Image | np.ndarray:
-    """An upright RGB image, or float32 bands last."""
+    """Load an upright RGB image, or a float32 array with its bands on the last axis."""
     try:
         if path.suffix.lower() in _ARRAYS:
             return from_array(_load_array(content or path))
@@ -139,7 +142,10 @@ def as_rgb(image: Image.Image) -> Image.Image:
 
 
 def from_array(array: np.ndarray) -> Image.Image | np.ndarray:
-    """The bands are the shorter of the outer axes. One or three uint8 bands are a photo."""
+    """Convert an array to an RGB image if it has 1 or 3 uint8 bands, else to float32 bands.
+
+    The band axis is the shorter of the first and last axes, and is moved last.
+    """
     if array.ndim not in (2, 3) or array.dtype.kind not in "biuf" or not array.size:
         raise UnreadableError(f"holds {array.dtype} of shape {array.shape}, which is no image")
     if array.ndim == 2:

@@ -20,13 +20,15 @@ _ROWS_ON_ONE_THREAD = 32
 
 @dataclass(frozen=True)
 class ImageFiles:
-    """`names` are relative to `root`. Arrow holds millions of them compactly.
+    """Image files that are indexed like an array, and decoded on access.
+
+    `names` are relative to `root`, and in Arrow, which holds millions of them compactly.
 
     Attributes:
         readable: Rows outside this mask are zeros.
         embedded: Gives a row's bytes, if the table holds them in place of a file.
         damage: If unchecked files may be skipped, the folder that records those found damaged.
-        skips: Whether a damaged file gives a stand-in, which whoever reads it must mask.
+        skips: Whether a damaged file yields a `stand_in` row, which the reader must mask.
     """
 
     root: Path
@@ -50,7 +52,7 @@ class ImageFiles:
         return replace(self, skips=True) if self.damage else None
 
     def damage_notes(self) -> list[str]:
-        """On the files that were skipped in training, by this process or an earlier one."""
+        """Report the files that training skipped as damaged, in this process or an earlier one."""
         problems = []
         for row in sorted(int(mark.name) for mark in self.damage.glob("*")) if self.damage else ():
             try:

@@ -26,7 +26,7 @@ def folder_frame(root: Path, image: str, label: str) -> Frame:
     if not files:
         raise InputError(f"The folder {root} holds no images. Check data.path.")
     files.sort(key=lambda file: (natural_order(Path(file.name)), file))
-    # The link's own time serves where its target is gone: that is reported with the other files.
+    # A broken symlink gets its own time here, and is reported later with other unreadable files.
     stamps = [(root / f).stat() if (root / f).exists() else (root / f).lstat() for f in files]
     columns = {
         image: pa.array([file.as_posix() for file in files]),

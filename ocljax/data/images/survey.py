@@ -53,7 +53,7 @@ class Decoding:
 
 @dataclass(frozen=True)
 class Survey:
-    """`rows` has one for each file, with zeros for those that are not `readable`."""
+    """The result of checking image files. `rows` has a row per file, zero if not `readable`."""
 
     rows: HostRows
     readable: np.ndarray
@@ -87,7 +87,7 @@ def survey(files: ImageFiles, decoding: Decoding) -> Survey:
 
     digests = checked()
     if digests is not None and _any_readable(files, digests == _UNREADABLE):
-        # A read failed for a passing reason, such as a network's. That must not lose the image.
+        # A file that failed before now reads, as after a network fault, so check all again.
         forget()
         digests = checked()
     if digests is not None:
@@ -119,7 +119,10 @@ def _any_readable(files: ImageFiles, among: np.ndarray) -> bool:
 
 
 def _bytes_digest(files: ImageFiles, key: str) -> str:
-    """Of files that are not all decoded: of their bytes, or where they are many, of their sizes."""
+    """Hash files without decoding them: by their bytes, or by their sizes if they are many.
+
+    Past a million files, return an empty string.
+    """
     count = len(files.names)
 
     def digests() -> Iterator[np.ndarray]:
@@ -140,7 +143,10 @@ def _bytes_digest(files: ImageFiles, key: str) -> str:
 
 
 def _fits_cache(files: ImageFiles) -> bool:
-    """Arrays of bands are slow to unpack, and are kept if that leaves half the free disk."""
+    """Whether to cache decoded pixels by default.
+
+    Arrays of bands are slow to unpack, so they may exceed the limit, up to half the free disk.
+    """
     size = math.prod(files.shape) * files.dtype.itemsize
     if size <= _CACHED_BYTES or not files.pixels.bands:
         return size <= _CACHED_BYTES
@@ -160,7 +166,7 @@ def _names_digest(files: ImageFiles) -> str:
 
 
 def _stamp(files: ImageFiles) -> str:
-    """Changes when a file does. Past a million files, only when a top-level folder does."""
+    """Hash the files' sizes and times. Past a million files, hash only the root's entries."""
     few = len(files.names) <= _STAMPED_FILES
     names = files.names.to_pylist() if few else sorted(p.name for p in files.root.glob("*"))
     digest = hashlib.sha256(os.fsencode(files.root.resolve()))

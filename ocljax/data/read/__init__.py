@@ -1,1 +1,1 @@
-"""Table files into frames of cells."""
+"""Reading table files into frames of cells."""

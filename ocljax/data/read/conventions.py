@@ -1,4 +1,4 @@
-"""How a user's files spell things, where the files alone may not tell."""
+"""How a user's files write numbers, dates and missing values, which can be ambiguous."""
 
 from typing import Annotated, Any, Literal, Self, TypeAlias, TypeVar
 
@@ -16,7 +16,7 @@ Added: TypeAlias = Annotated[T | None, Field(exclude_if=lambda value: value is N
 _MISSING = frozenset(
     {"na", "n/a", "n.a.", "#n/a", "#na", "<na>", "nan", "-nan", "nat", "null", "(null)", "\\n"}
 )
-# These stand for nothing among numbers or dates, but may well be the name of a category.
+# These mean "missing" among numbers or dates, but may be real names of categories.
 _NO_VALUE = frozenset({"none", "nil", "missing", "unknown", "?", ".", "-", "--", "–", "—"})
 
 
@@ -31,16 +31,17 @@ class Record(BaseModel):
 
 
 class Conventions(Record):
-    """None means that neither the user nor any file so far has settled the matter.
+    """Rules for parsing cells. None means that neither the user nor a file has settled one yet.
 
     Attributes:
-        missing: The spellings of a missing value beside an empty cell, in place of the usual ones.
-        codes: By folded column name, the numbers that stand for no value in that column alone.
+        missing: Spellings of a missing value, replacing the defaults. An empty cell always counts.
+        codes: By normalised column name, the numbers that mean "missing" in that column alone.
         columns: The names of the columns of a file without a header.
         exact_labels: Whether labels that differ only in spelling are kept apart.
-        units: By folded column name, what follows the number in each of its cells.
-        revised: Unset in live folders of formats 1 and 2. Their models go on getting durations in
-            a file's own unit, codes that match in float64 alone, and the calendar in UTC.
+        units: By normalised column name, the unit that follows the number in each cell.
+        revised: Enables the current parsing rules. Live folders of formats 1 and 2 leave it unset,
+            and keep durations in the file's own unit, codes matched only in float64, and a UTC
+            calendar.
     """
 
     decimal: DecimalMark | None = None
@@ -55,11 +56,11 @@ class Conventions(Record):
     revised: Added[bool] = None
 
     def missing_labels(self) -> frozenset[str]:
-        """Folded spellings of no value in a column of categories."""
+        """Return the normalised spellings of a missing value in a categorical column."""
         return frozenset(
             ["", *(_MISSING if self.missing is None else map(normalised, self.missing))]
         )
 
     def missing_values(self) -> frozenset[str]:
-        """The same in a column of numbers or times, where the usual ones can mean nothing else."""
+        """Return the spellings of a missing number or time, which always include the defaults."""
         return self.missing_labels() | _MISSING | _NO_VALUE

@@ -1,4 +1,4 @@
-"""CSV and its kin, with their cells as text. The first rows give the layout, and Arrow the rest."""
+"""Reading CSV and similar files as text. The first rows give the layout, and Arrow parses all."""
 
 import csv
 import functools
@@ -24,7 +24,7 @@ _QUOTED = rb'"(?:[^"]|"")*+"'
 
 
 def delimited_sheet(content: bytes, path: Path, encoding: str, expected: Sequence[str]) -> Sheet:
-    """Of UTF-8 `content`. The separator is the one under which the `expected` names appear."""
+    """Open UTF-8 `content` as a sheet, preferring a separator that reveals the `expected` names."""
     declared = re.match(rb'"?sep=([ -~\t])"?(?=\n)', content, re.IGNORECASE)
     content = content[declared.end() :] if declared else content
 
@@ -35,7 +35,7 @@ def delimited_sheet(content: bytes, path: Path, encoding: str, expected: Sequenc
         found = layout_of(rows, expected)
         if not is_aligned:
             return (found.names_found, found.is_table or found.names_found, found), separator, rows
-        # Any text has spaces, so they separate only what nothing else does.
+        # Any text has spaces, so choose them as the separator only if no other one works.
         is_table = found.regularity > 0.9 and (not found.title_rows or head[:1] in b"#%")
         found = found if is_table else found._replace(is_table=False, regularity=0)
         return (0.5 * bool(found.names_found), False, found), separator, rows
@@ -109,11 +109,11 @@ def _body(content: bytes, path: Path, separator: str, first: int, width: int) ->
 
 
 def _quoting(content: bytes, path: Path, separator: str, first: int) -> tuple[bytes, str | bool]:
-    """The content and its quotation mark, once it is sure that no stray one swallows rows."""
+    """Return the content and Arrow's `quote_char`, refusing a stray quote that swallows rows."""
     ends = rb"\n\x%02x" % ord(separator)
     if separator != " " and re.search(rb'[%s] +"' % ends, b"\n" + content[:_SAMPLE_BYTES]):
         content = re.sub(rb"(?<![^%s]) *(%s)" % (ends, _QUOTED), rb"\1", content)
-    # A mark may stand inside a field, quote a whole field, or quote the start of one line's.
+    # A quote may be inside a field, around a whole field, or around the start of a one-line field.
     sound = rb'[^"]++|(?<=[^%s])"|%s(?![^%s])' % (ends, _QUOTED, ends)
     sound += rb'|"(?:[^"\n]|"")*+"' * (separator != "\t")
     if (end := re.match(rb"(?:%s)*+" % sound, content).end()) == len(content):  # type: ignore[union-attr]

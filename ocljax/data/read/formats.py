@@ -92,7 +92,7 @@ def read_file(
 
 
 def _kind(content: bytes) -> str | None:
-    """None for text."""
+    """Identify a binary format by its magic bytes, or return None for text."""
     return next((kind for kind, sign in _SIGNS.items() if re.match(sign, content)), None)
 
 
@@ -105,7 +105,7 @@ def _unpacked(stream: Any, consumed: Callable[[], int], path: Path) -> bytes:
 
 
 def _unzipped(content: bytes, path: Path) -> tuple[bytes, str | None]:
-    """A workbook or a `.npz` as it is, or else the archive's one table."""
+    """Return a zip's content and format: itself if a workbook or `.npz`, else its one table."""
     archive = zipfile.ZipFile(io.BytesIO(content))
     limits.check_growth(path, len(content), sum(entry.file_size for entry in archive.infolist()))
     names = [name for name in archive.namelist() if not re.search(r"/$|(^|/)\.[^./]", name)]
@@ -124,8 +124,9 @@ def _unzipped(content: bytes, path: Path) -> tuple[bytes, str | None]:
 
 
 def _as_utf8(content: bytes, path: Path, given: str | None, notes: list[str]) -> tuple[bytes, str]:
-    """The content with plain line ends and no byte-order mark, and the encoding that it came in."""
-    # Left to choose freely, the library takes some UTF-8 for Windows-1252, and that for UTF-16.
+    """Return the content as UTF-8 with LF line ends and no BOM, and its original encoding."""
+    # Limit the candidates, or charset_normalizer mistakes some UTF-8 for Windows-1252, and some
+    # Windows-1252 for UTF-16.
     is_wide = content.startswith(_WIDE_MARKS) or 4 * content[:4096].count(0) > len(content[:4096])
     text, encoding = None, given
     with contextlib.suppress(ValueError, LookupError):

@@ -37,7 +37,7 @@ class Origin:
     """One file of a frame.
 
     Attributes:
-        unit: What its rows are called.
+        unit: The word for a row in messages, such as "line".
         separator: Set for delimited text.
         nominal: The columns that the file itself declares to be categories.
     """
@@ -56,9 +56,9 @@ class Frame:
     Attributes:
         file: Each row's index into `origins`.
         line: Each row's line or row number in that file.
-        notes: What was left out or assumed on the way.
+        notes: Messages for the user on what was left out or assumed in reading.
         rows: Each row's index into `columns`, so that `take` copies no cells. None is all of them.
-        borrowed: For a column from other files, the frame that knows its lines.
+        borrowed: For a column read from other files, its source frame, so errors cite those files.
     """
 
     columns: dict[str, pa.Array]
@@ -147,7 +147,7 @@ class Frame:
         return f"{origin.path.name}, {origin.unit} {self.line[row]}"
 
     def refuse(self, name: str, row: int | np.integer, problem: str) -> InputError:
-        """An error about one cell. `problem` completes "which ..." and gives the mend."""
+        """Build an error about one cell. `problem` completes "which ..." and says how to fix it."""
         if source := self.borrowed.get(name):
             return source.refuse(name, row if self.rows is None else self.rows[row], problem)
         value = shown(self.take(np.array([row])).text(name)[0].as_py())
@@ -157,7 +157,7 @@ class Frame:
 def frame_of(
     origin: Origin, names: Sequence[str], columns: Sequence[pa.Array], line: Any = None
 ) -> Frame:
-    """One file's columns under clean names, less its row names and its empty unnamed columns."""
+    """Build one file's frame, with trimmed names and without row names or empty unnamed columns."""
     line = np.arange(1, len(columns[0]) + 1 if columns else 0) if line is None else np.array(line)
     limits.check_columns(origin.path, len(names))
     kept: dict[str, pa.Array] = {}
@@ -179,12 +179,12 @@ def frame_of(
 
 
 def holds_images(cells: pa.Array) -> bool:
-    """Hugging Face stores an image as the `bytes` of its file, or as its `path`."""
+    """Whether a column holds Hugging Face images, which are structs of `bytes` and `path`."""
     return pa.types.is_struct(cells.type) and {f.name for f in cells.type} == {"bytes", "path"}
 
 
 def column_of(values: Sequence[Any]) -> pa.Array:
-    """Python's values as numbers, truth values or text; or as `MIXED`."""
+    """Convert Python values to an Arrow column of numbers, booleans, text or `MIXED`."""
     kinds = set(map(type, values)) - {type(None)}
     if kinds <= {int, float} or kinds == {bool}:
         try:

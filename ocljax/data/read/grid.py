@@ -28,7 +28,7 @@ _NAME_THEM = "name its columns with data.columns, such as [a, b, label]"
 
 
 class Body(NamedTuple):
-    """The columns and lines of the rows of the usual width, and the `uneven` other rows."""
+    """A table's data: the rows of the usual width as `columns`, and the other rows as `uneven`."""
 
     columns: list[pa.Array]
     lines: np.ndarray
@@ -37,7 +37,10 @@ class Body(NamedTuple):
 
 
 class Sheet(NamedTuple):
-    """`sample` has the first rows that are not blank. `body` takes a first line and a width."""
+    """A text file or worksheet whose header has not yet been found.
+
+    `sample` has its first non-blank rows. `body(first_line, width)` reads the data.
+    """
 
     format: str
     sample: list[Row]
@@ -46,7 +49,7 @@ class Sheet(NamedTuple):
 
 
 class SheetLayout(NamedTuple):
-    """Where a table begins in some rows. The better of two layouts is the greater."""
+    """Where a table begins in a sheet, and how well it fits. A better layout compares greater."""
 
     names_found: int
     is_table: bool
@@ -56,7 +59,7 @@ class SheetLayout(NamedTuple):
 
 
 def layout_of(sample: Sequence[Row], expected: Sequence[str]) -> SheetLayout:
-    """The header is the row with the most `expected` names, or else the first full one."""
+    """Find the header: the row with the most `expected` names, or else the first full one."""
     rows, wanted = [cells for _, cells in sample], set(map(normalised, expected))
     if not rows:
         return SheetLayout(0, False, 0, 0, 0)
@@ -77,7 +80,7 @@ def layout_of(sample: Sequence[Row], expected: Sequence[str]) -> SheetLayout:
 def read_grid(
     sheet: Sheet, path: Path, expected: Sequence[str], conventions: Conventions, keeps_empty: bool
 ) -> Frame:
-    """The table without what stands around it. Rows of empty cells go, unless it `keeps_empty`."""
+    """Read the sheet's table without titles or footers. Drop empty rows unless `keeps_empty`."""
     if not sheet.sample:
         raise InputError(f"{path} is empty. It needs a row of column names, and data.")
     origin = Origin(path, sheet.format, "line" if sheet.separator else "row", sheet.separator)
@@ -151,7 +154,7 @@ def _heading(
 
 
 def _is_data(header: list[str], rows: list[list[Any]]) -> bool:
-    """Whether a row is like those below it: figures over figures, and words that come again."""
+    """Whether `header` looks like data: numbers above numbers, or words that recur below it."""
     alike, gaps = 0, Conventions().missing_values()
     rows = [row for row in rows if len(row) >= len(header) and row != header]
     for number, name in enumerate(_folded(header)):
@@ -165,14 +168,14 @@ def _is_data(header: list[str], rows: list[list[Any]]) -> bool:
 
 
 def _counts_up(header: list[str]) -> bool:
-    """Years, or a data frame's positions, are names although they are numbers."""
+    """Whether the header's numbers are consecutive, as years or default column names are."""
     figures = [cell.strip() for cell in header if _FIGURES.fullmatch(cell.strip())]
     numbers = [int(cell) for cell in figures if cell.isdigit()]
     return len(numbers) == len(figures) > 1 and bool((np.diff(numbers) == 1).all())
 
 
 def _has_row_names(rows: list[list[Any]], header: list[str]) -> bool:
-    """R's write.table gives the row names no cell in the header."""
+    """Whether rows start with a row name that has no header cell, as R's write.table writes."""
     return (
         all(len(cells) == len(header) + 1 for cells in rows)
         and any(_is_filled(cells[-1]) for cells in rows)
@@ -181,7 +184,10 @@ def _has_row_names(rows: list[list[Any]], header: list[str]) -> bool:
 
 
 def _evened(body: Body, width: int) -> tuple[list[pa.Array], np.ndarray, np.ndarray]:
-    """That many columns, and each row's line and fields. Empty fields beyond them do not count."""
+    """Pad or cut every row to `width`. Return the columns, and each row's line and field count.
+
+    Empty fields beyond `width` are not counted.
+    """
     columns, lines, uneven, _ = body
     fields = np.full(len(lines), min(len(columns), width))
     for cells in columns[width:]:
@@ -206,7 +212,7 @@ def _rows_like(frame: Frame, texts: dict[str, str]) -> list[int]:
 
 
 def _without_footer(frame: Frame, conventions: Conventions) -> Frame:
-    """Footnotes have words where the table has figures, or a remark under its short labels."""
+    """Drop trailing totals and footnotes: words in numeric columns, or a remark under labels."""
     count, gaps = min(_FOOTER_ROWS, len(frame) // 2), conventions.missing_values()
     ends = frame.take(np.r_[:count, len(frame) - count : len(frame)])
     names = list(frame.columns)[:_FOOTER_COLUMNS]
@@ -217,7 +223,7 @@ def _without_footer(frame: Frame, conventions: Conventions) -> Frame:
     for row in range(-1, -count - 1, -1):
         cells = [column[row] for column in columns]
         odd = [c for c, figure in zip(cells, are_figures, strict=True) if figure and c not in gaps]
-        # One word in a full row is a mistake, which is for the reader of its column to name.
+        # One word in an otherwise full row is a bad cell, which parsing its column will report.
         has_words = len(odd) > all(cells[2:] or [""]) and not any(map(_FIGURES.match, odd))
         is_remark = _REMARK.search(cells[0]) and not any(
             [*cells[1:], *map(_REMARK.search, tops[0])]

@@ -19,7 +19,7 @@ _TRUTHS = {"true": "1", "false": "0"}
 
 
 def label_key(text: str, exact: bool | None = False) -> str:
-    """The same for every spelling of one label, unless it is to be `exact`.
+    """Return a key shared by all spellings of a label. With `exact`, spellings stay distinct.
 
     >>> label_key(" New  York."), label_key("3.0"), label_key("0,50"), label_key("007")
     ('new york', '3', '0.5', '007')
@@ -34,7 +34,7 @@ def label_key(text: str, exact: bool | None = False) -> str:
 
 
 def number_of(key: str) -> Decimal | None:
-    """The number that a label's key spells, exactly, whatever its sign and its zeros.
+    """Parse a label's key as an exact number, so that +1, 01 and 1.0 are equal. None if not one.
 
     >>> number_of("+01") == number_of("true") == 1, number_of("−1,000"), number_of("12e3")
     (True, Decimal('-1000'), None)
@@ -96,11 +96,12 @@ def read_labels(
     known: Collection[str] = (),
     missing: frozenset[str] | None = None,
 ) -> Labels:
-    """
+    """Read a column as labels, merging the different spellings of each.
+
     Args:
-        known: The keys of a model's labels. Another label that spells the same number as just one
-            of them is that one, as 501 is 00501 and True is 1.
-        missing: The folded spellings of no label, in place of those of `conventions`.
+        known: The keys of a model's labels. A new label that is numerically equal to exactly one of
+            them maps to it, as 501 does to 00501 and True to 1.
+        missing: The normalised spellings of a missing label, in place of those of `conventions`.
     """
     # Where the file declares its classes, NA is one of them.
     if frame.is_nominal(name) and conventions.revised:
@@ -130,7 +131,7 @@ def read_labels(
 
 
 def missing_among(keys: list[str], conventions: Conventions) -> frozenset[str]:
-    """Among numbers a dash or "None" is no label; among words it may be one."""
+    """Return the spellings of a missing label. A dash or "None" counts only among numbers."""
     loose = conventions.missing_values()
     others = [key for key in map(normalised, keys) if key not in loose]
     if others and all(parse_number(key, ".") is not None for key in others):

@@ -14,7 +14,7 @@ from ocljax.data.read.typed import from_arrow
 
 
 def memory_frame(given: Any, name: Path = Path("the frame")) -> Frame:
-    """The same frame as the table's Parquet file would give."""
+    """Convert an in-memory table to the frame that reading it from Parquet would give."""
     try:
         given = _of_pandas(given) if isinstance(given, pd.DataFrame) else given
         table = given.to_arrow() if hasattr(given, "get_columns") else pa.table(given)
@@ -29,7 +29,7 @@ def memory_frame(given: Any, name: Path = Path("the frame")) -> Frame:
 
 
 def _of_pandas(frame: pd.DataFrame) -> pa.Table:
-    """An index is a column if it has a name of its own, and is not just the rows' numbers."""
+    """Convert to Arrow. A named index becomes a column, unless it is a range or repeats a name."""
     levels = [] if isinstance(frame.index, pd.RangeIndex) else frame.index.names
     named = [name for name in levels if name is not None and name not in frame.columns]
     columns = [*frame.items(), *((name, frame.index.get_level_values(name)) for name in named)]

@@ -1,4 +1,4 @@
-"""Cells as numbers, with either decimal mark and any one unit."""
+"""Parsing cells as numbers, with either decimal mark and an optional unit."""
 
 import contextlib
 import re
@@ -30,14 +30,14 @@ _DURATION = re.compile(r"-?[0-9]+ days?,? \+?[0-9]+:[0-9:.]+|-?p[0-9]+dt[0-9hms.
 
 @dataclass(frozen=True)
 class Numbers:
-    """A column's values, NaN where a cell is missing or `foreign`: text that is no number."""
+    """A column parsed as numbers: NaN where a cell is missing or `foreign` (non-numeric text)."""
 
     values: np.ndarray
     foreign: np.ndarray
 
     @property
     def are_most(self) -> bool:
-        """A few foreign cells are mistakes among numbers; they do not make a set of categories."""
+        """Whether numbers outnumber the non-numeric cells, which then count as mistakes."""
         return bool((~np.isnan(self.values)).sum() > self.foreign.sum())
 
 
@@ -53,7 +53,7 @@ def texts_in(frame: Frame, name: str) -> pa.Array:
 
 
 def parse_number(folded: str, mark: str) -> float | None:
-    """A duration gives its seconds.
+    """Parse normalised text with the decimal `mark`, or return None. Durations give seconds.
 
     >>> parse_number("(1.234,5)", ","), parse_number("12%", "."), parse_number("1,5", ".")
     (-1234.5, 0.12, None)
@@ -80,7 +80,7 @@ def parse_number(folded: str, mark: str) -> float | None:
 
 
 def scan_numbers(frame: Frame, name: str, conventions: Conventions) -> Numbers:
-    """Read what can be read, to tell what kind of column this is."""
+    """Parse a column as numbers, marking non-numeric cells where `read_numbers` would raise."""
     cells, types, foreign = frame[name], pa.types, np.zeros(len(frame), bool)
     listed = [parse_number(normalised(text), ".") for text in conventions.missing or ()]
     codes = np.array([*listed, *(conventions.codes or {}).get(normalised(name), ())], float)
@@ -90,7 +90,7 @@ def scan_numbers(frame: Frame, name: str, conventions: Conventions) -> Numbers:
     elif types.is_integer(cells.type) or types.is_floating(cells.type):
         values = np.asarray(cells, float)
         if types.is_floating(cells.type) and conventions.revised:
-            # Files that were joined may have had their float32 widened.
+            # Match codes rounded to float32 too: joining files may have widened such a column.
             rounded = codes.astype(cells.type.to_pandas_dtype()), codes[codes % 1 > 0].astype("f4")
             codes = np.concatenate([codes, *rounded])
     elif types.is_decimal(cells.type):  # Arrow's direct cast misses the nearest float.
@@ -128,7 +128,7 @@ def _parsed(
 
 
 def read_numbers(frame: Frame, name: str, conventions: Conventions, otherwise: str) -> np.ndarray:
-    """A column that must hold numbers. `otherwise` is the mend if it is not meant to."""
+    """Parse a numeric column, or raise. `otherwise` is advice in case it is not meant as one."""
     numbers = scan_numbers(frame, name, conventions)
     if numbers.foreign.any():
         row, mark = int(numbers.foreign.argmax()), conventions.decimal or "."

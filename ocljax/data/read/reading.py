@@ -22,7 +22,7 @@ _OTHER = re.compile(
     r"(?is)[^.~].*\.(xls[xmb]?|ods|feather|arrow|arff|(lib)?svm|npz|zip|bz2|xz|zst)"
 )
 _JSON = re.compile(r"(?is)[^._].*\.json(\.gz)?")
-# Such a folder keeps files that its log has removed.
+# These table formats keep deleted files on disk, so reading the folder would give stale rows.
 _LOGS = {"_delta_log": "Delta Lake", ".hoodie": "Hudi", "metadata/*.metadata.json": "Iceberg"}
 
 
@@ -92,7 +92,10 @@ def natural_order(path: Path) -> tuple[list[str | int], str]:
 
 
 def _partitioned(frame: Frame, given: Path, expected: Sequence[str]) -> Frame:
-    """With a column for each folder such as day=2024-01-31 that is below `given` or `expected`."""
+    """Add a column for each Hive partition folder in the file's path, such as day=2024-01-31.
+
+    A folder counts if it is below `given`, or if its key is in `expected`.
+    """
     origin, wanted = frame.origins[0], set(map(normalised, expected))
     is_hive, columns = origin.format == "Parquet" or given.is_dir(), {}
     for folder in reversed(origin.path.absolute().parents):

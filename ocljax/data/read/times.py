@@ -41,7 +41,7 @@ _ORDER = f"List the columns of data.time in the order year, {', '.join(_PARTS)};
 
 
 class Times(NamedTuple):
-    """UTC `datetime64[us]` or numbers, and the same as their own `clock` showed them."""
+    """Times as UTC `datetime64[us]` or as numbers, and in `clock` the same in local time."""
 
     values: np.ndarray
     clock: np.ndarray
@@ -66,7 +66,7 @@ def time_columns(time: Time) -> list[str]:
 def read_times(
     frame: Frame, time: Time, conventions: Conventions, notes: list[str] | None = None
 ) -> Times:
-    """NaT or NaN where a cell is missing. What has to be assumed is added to `notes`."""
+    """Parse the time columns, with NaT or NaN for missing cells. Assumptions go to `notes`."""
     first, *others = (frame.find(name, "data.time") for name in time_columns(time))
     notes, parts = [] if notes is None else notes, list(_PARTS)[2:]
     times = _column(frame, first, conventions, notes)
@@ -92,7 +92,7 @@ def read_times(
 
 
 def _steps(clock: np.ndarray, frame: Frame, name: str, part: str, known: Conventions) -> Times:
-    """How far one more part moves each time."""
+    """Return the offset that column `name`, a `part` such as the month, adds to each time."""
     (unit, least, most), are_words = _PARTS[part], not scan_numbers(frame, name, known).are_most
     texts, index = _folded(frame, name, known) if are_words else ([], clock)
     if are_words and part == "hour":
@@ -114,7 +114,10 @@ def _steps(clock: np.ndarray, frame: Frame, name: str, part: str, known: Convent
 
 
 def as_dates(numbers: np.ndarray, notes: list[str] | None = None) -> np.ndarray | None:
-    """Years, digits such as 20240131, Unix times and spreadsheet days have separate ranges."""
+    """Convert numbers to dates, or return None if they fit no known form.
+
+    Their range tells years, digits such as 20240131, Unix times and spreadsheet days apart.
+    """
 
     def within(bounds: tuple[float, float]) -> bool:
         return bool(bounds[0] <= numbers.min() and numbers.max() <= bounds[1])
@@ -162,7 +165,10 @@ def _column(frame: Frame, name: str, conventions: Conventions, notes: list[str])
 
 
 def _by_arrow(cells: pa.Array, conventions: Conventions) -> Times | None:
-    """Typed times, and ISO 8601, which is the usual case. A listed date may mean no date."""
+    """Read typed times or ISO 8601 text quickly with Arrow, or return None.
+
+    Text is left to the slow parser if `conventions.missing` lists a date.
+    """
     if pa.types.is_timestamp(cells.type) or pa.types.is_date(cells.type):
         clock = pc.local_timestamp(cells) if getattr(cells.type, "tz", None) else cells
         return Times(*(np.asarray(times).astype("M8[us]") for times in (cells, clock)))
@@ -231,8 +237,8 @@ def _date(text: str, order: DateOrder) -> date | None:
 def with_date_order(
     frame: Frame, name: str, conventions: Conventions, notes: list[str]
 ) -> Conventions:
-    """With the one order in which dates such as 03/04/2020 make sense, if it makes a difference."""
-    # Most columns have no such date, which Arrow finds far sooner.
+    """Return `conventions` with the order of dates like 03/04/2020 inferred, if it matters."""
+    # Most columns have no ambiguous date, and Arrow rules that out far faster than Python.
     unsure = pc.match_substring_regex(
         texts_in(frame, name), r"(^|[^0-9:-])[0-9]{1,2}[-/. ] ?[0-9]{1,2}[-/. ]"
     )
@@ -264,7 +270,7 @@ def with_date_order(
 
 
 def _are_days(year_first: list, other: list) -> bool:
-    """Whether a first field holds days: as years, it would scatter the rows over decades."""
+    """Whether dates' first field is the day: read as the year, it scatters rows over decades."""
     spans = [(max(dates) - min(dates)).days for dates in (year_first, other)]
     is_in_order = [dates in (sorted(dates), sorted(dates)[::-1]) for dates in (year_first, other)]
     return spans[0] > max(3650, spans[1]) and is_in_order[0] <= is_in_order[1]

@@ -21,11 +21,11 @@ from ocljax.data import limits
 from ocljax.data.read.frame import Frame, Origin, column_of, frame_of, holds_images, normalised
 
 _ZSTD_AND_LZ4 = (0xFD2FB528, 0x184D2204)
-# What the library lacks: comments after data, a last comma, and the details of a type.
+# The `arff` library cannot parse comments after data, a trailing comma, or a type's details.
 _ARFF_EXTRAS = re.compile(r"""('(?:[^'\\\n]|\\.)*'|"(?:[^"\\\n]|\\.)*")|,?[ \t]*(?:%.*|$)""", re.M)
 _ARFF_TYPE = re.compile(r"""(?im)^(\s*@attribute\s+(?:'[^']*'|"[^"]*"|[^\s'"]\S*)\s+)([a-z]+).*""")
 
-pa.array(pd.array([], "period[D]"))  # This teaches Arrow pandas's own types.
+pa.array(pd.array([], "period[D]"))  # Registers pandas's extension types with Arrow.
 
 
 def read_parquet(content: bytes, path: Path) -> Frame:
@@ -35,7 +35,8 @@ def read_parquet(content: bytes, path: Path) -> Frame:
     limits.check_cells(
         path, len(content), file.metadata.num_rows, sum(c.num_values for c in chunks)
     )
-    # A long value may repeat at no cost, so few enough rows are read at once to stop in time.
+    # A long value can repeat without enlarging the file, so keep batches small enough to check the
+    # size before memory runs out.
     longest = max(
         (c.total_uncompressed_size for c in chunks if "BYTE" in c.physical_type), default=1
     )
@@ -44,7 +45,7 @@ def read_parquet(content: bytes, path: Path) -> Frame:
     for batch in file.iter_batches(min(room // max(longest, 1), 2**16)):
         batches.append(batch)
         limits.check_growth(path, len(content), size := size + batch.nbytes, limits.DECODED_RATIO)
-    # Parquet gives categories of numbers back as plain numbers, but keeps the schema that it got.
+    # Parquet loses the categorical type of numeric columns, but the saved Arrow schema has it.
     saved = (file.metadata.metadata or {}).get(b"ARROW:schema")
     schema = pa.ipc.read_schema(pa.py_buffer(base64.b64decode(saved))) if saved else ()
     origin = Origin(path, "Parquet", nominal=_categories(schema))
@@ -52,7 +53,7 @@ def read_parquet(content: bytes, path: Path) -> Frame:
 
 
 def read_feather(content: bytes, path: Path) -> Frame:
-    # A compressed buffer begins with its whole size, and then its codec's sign.
+    # A compressed buffer begins with its uncompressed size, then its codec's magic number.
     words = np.frombuffer(content, "<u8", len(content) // 8)
     sizes = words[:-1][np.isin(words[1:].astype(np.uint32), _ZSTD_AND_LZ4)]
     limits.check_growth(path, len(content), int(sizes[sizes < 2**40].sum()))
@@ -110,7 +111,7 @@ def read_npz(content: bytes, path: Path) -> Frame:
 
 
 def read_json(content: bytes, path: Path) -> Frame:
-    """An object for each row, in an array or one a line. Arrow's reader refuses mixed types."""
+    """Read a JSON array of objects, or JSON Lines. Arrow's reader would refuse mixed types."""
     try:
         rows, lines = json.loads(content), None
     except json.JSONDecodeError as error:

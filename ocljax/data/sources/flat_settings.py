@@ -1,4 +1,4 @@
-"""Lets sources share groups of settings, which a config still gives as plain keys."""
+"""Lets sources share dataclasses of settings, while configs keep flat keys."""
 
 import dataclasses
 import functools

@@ -78,7 +78,7 @@ def _plain(given: Any) -> Any:
 
 
 def content_of(frame: Frame) -> str:
-    """A digest of every cell, which does not depend on how the cells lie in memory."""
+    """Hash every cell of `frame`, independently of its memory layout."""
     digest = hashlib.sha256()
     for name, cells in frame.columns.items():
         digest.update(f"{name!r} {cells.type}".encode())

@@ -1,4 +1,4 @@
-"""Any data set that gives its examples by index, as a source."""
+"""Building a `Dataset` from any data set whose examples can be read by index."""
 
 import threading
 from collections.abc import Callable, Iterator, Mapping
@@ -59,12 +59,12 @@ class Examples:
 
 @dataclass(frozen=True)
 class Choosing:
-    """Which examples, and in what form.
+    """Settings that select examples and set the form of their inputs.
 
     Attributes:
         time: A column to order by.
         rows: Keeps only so many examples, at random.
-        flatten: Gives an image of bytes as a row of numbers from 0 to 1, for a table's model.
+        flatten: Turns each uint8 image into a vector of values from 0 to 1, for a table model.
     """
 
     time: str | None = None
@@ -78,7 +78,7 @@ class _Pictures:
     examples: Examples
     indices: np.ndarray
     pixels: Pixels
-    # Nothing says that another library's reader may be called from two threads.
+    # Another library's reader may not be thread-safe.
     lock: Any = field(default_factory=threading.Lock)
 
     @property
@@ -151,7 +151,7 @@ def from_examples(
 
 
 def _every_image(examples: Examples, indices: np.ndarray) -> str:
-    """Reading them costs as much as an epoch, so it is not done again while no file changes."""
+    """Hash every image. That costs an epoch, so it is cached until a file in `folder` changes."""
 
     def digests() -> Iterator[np.ndarray]:
         for index in np.sort(indices).tolist():

@@ -1,4 +1,4 @@
-"""A stream as a source, and what all data that is given as an object has in common."""
+"""The `stream` source, and helpers for all sources that are passed as Python objects."""
 
 from dataclasses import replace
 from typing import Any
@@ -24,7 +24,10 @@ def required(given: Any, name: str) -> Any:
 
 
 def with_content(dataset: Dataset, found: str, expected: str | None) -> Dataset:
-    """Record `data.content`. Without it, the configs of runs on two objects would read the same."""
+    """Record the data's digest as `data.content`, and check it against any `expected` one.
+
+    Without it, runs on two different objects would have identical configs.
+    """
     if expected not in (None, found):
         raise InputError(
             f"data.content is {expected}, which was recorded for other rows than those in "

@@ -58,7 +58,7 @@ def from_frame(
     if scale == "shared" or (scale is None and arranged.cut.is_unordered):
         fitting = arranged.rows.frame.take(arranged.fitting_rows)
         if shared := shared_scale(encoder, fitting, only_if_pixels=scale is None):
-            # What was noted of single columns has no bearing on pixels.
+            # Notes on single columns do not apply to pixels, so drop them.
             encoder, notes = shared, notes if scale else [*arranged.rows.notes, _PIXELS]
     how = arranged.rows.encoding(arranged.fitting_rows)
     x, encoder = encoder.x(arranged.rows.frame, request.tokenizer, how)
@@ -94,7 +94,7 @@ def _of_images(
 
 
 def _arrays(x: HostRows) -> tuple[np.ndarray, ...]:
-    """All that decides the rows."""
+    """Return the arrays that determine `x`, for fingerprinting."""
     if isinstance(x, MixedRows):
         return *_arrays(x.rows), *_arrays(x.columns)
     return x.arrays if hasattr(x, "arrays") else (np.asarray(x),)

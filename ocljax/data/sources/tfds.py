@@ -34,7 +34,7 @@ def from_tfds(source: Any) -> Callable[..., Dataset]:
     >>> ocljax.run({"data": {"source": from_tfds(digits), "period": 6000}})  # doctest: +SKIP
 
     Args:
-        source: Its examples can be read by index.
+        source: A TFDS data source, whose examples can be read by index.
     """
 
     @flat_settings

@@ -30,7 +30,7 @@ def from_wilds(dataset: Any) -> Callable[..., Dataset]:
     >>> ocljax.run({"data": {"source": from_wilds(poverty), "time": "year"}})  # doctest: +SKIP
 
     Args:
-        dataset: It has one target for each example.
+        dataset: A WILDS data set with one target for each example.
     """
 
     @flat_settings
@@ -72,7 +72,7 @@ def wilds(
 
 
 def _iso_times() -> contextlib.AbstractContextManager[Any]:
-    """Only some of FMoW's times have fractions of a second, which pandas 2 must be told."""
+    """Make pandas parse times as ISO 8601, since only some of FMoW's have fractional seconds."""
     parse = functools.partial(pd.to_datetime, format="ISO8601")
     return mock.patch.object(pd, "to_datetime", parse)
 
@@ -87,7 +87,7 @@ def _examples(dataset: Any) -> Examples:
     columns = {}
     fields = zip(dataset.metadata_fields, np.asarray(dataset.metadata_array).T, strict=True)
     for field, values in fields:
-        # A map's entries are padded to one width, or are not text at all.
+        # Entries of `metadata_map` may be padded with spaces, or not be strings.
         spelled = np.array([str(name).strip() for name in names.get(field, ())])
         columns[field] = spelled[values.astype(int)] if len(spelled) else values
     split_names = {number: name for name, number in dataset.split_dict.items()}

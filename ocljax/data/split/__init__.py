@@ -1,1 +1,1 @@
-"""Rows into periods, held-out parts and a regression set."""
+"""Splitting rows into periods, held-out parts and a regression set."""

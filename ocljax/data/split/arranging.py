@@ -25,7 +25,10 @@ from ocljax.streams.schedule import handovers, spare_rows
 
 @dataclass(frozen=True)
 class Cutting:
-    """See docs/data.md for `period` to `shuffle`, and docs/benchmarks.md for `group` to `rho`."""
+    """Settings that cut rows into a stream.
+
+    See docs/data.md for `period` to `shuffle`, and docs/benchmarks.md for `group` to `rho`.
+    """
 
     period: Period | None = None
     initial_periods: Size = 1
@@ -50,7 +53,7 @@ class Cutting:
 
 @dataclass(frozen=True)
 class Arranged:
-    """Rows in the stream's order. `order` has their positions in what was arranged."""
+    """Rows in the stream's order, with their split. `order` indexes the rows given to `arrange`."""
 
     rows: Labelled
     order: np.ndarray
@@ -68,7 +71,7 @@ class Arranged:
     def dataset(
         self, x: HostRows, inputs: Inputs, content: str, notes: list[str], **resolved: Any
     ) -> Dataset:
-        """`content` is a fingerprint of `x`."""
+        """Build the `Dataset` from the encoded inputs `x`, whose fingerprint is `content`."""
         weights = self.rows.weights
         return Dataset(
             x=x,
@@ -96,7 +99,8 @@ class Arranged:
         clock = self.rows.times and self.rows.times.clock
         if clock is None or clock.dtype.kind == "M":
             return clock
-        # Numbers may be a mere order, unless the user cuts them by the calendar.
+        # Numeric times may only give an order, so they count as dates only if periods are calendar
+        # units.
         return as_dates(clock) if isinstance(self.resolved["period"], str) else None
 
 
@@ -127,7 +131,7 @@ def arrange(request: Request, rows: Labelled, cutting: Cutting) -> Arranged:
 
 
 def moments_of(times: Times | None, ties: str) -> np.ndarray | None:
-    """If some of these sorted times are simultaneous: a number for each, which grows with it."""
+    """Rank sorted times so that ties share a number. None if no times tie, or ties are ordered."""
     if not times or ties != "simultaneous":
         return None
     moments = np.append(0, times.values[1:] > times.values[:-1]).cumsum()
@@ -162,7 +166,7 @@ def _cut(
 
 
 def _by_domains(rows: Labelled, cutting: Cutting, column: str) -> Arranged:
-    """Every group's rows, with the same share of each of its classes held out."""
+    """Keep the rows of the listed groups, and hold out an equal share of each group and class."""
     if cutting.schedule or cutting.rho:
         raise InputError(
             "A domain-incremental scenario does not mix its groups. Remove data.schedule and "

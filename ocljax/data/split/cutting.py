@@ -10,7 +10,7 @@ from ocljax.data.dataset import SCALING_ROWS
 from ocljax.data.request import Request, TaskRequest
 from ocljax.streams.split import Split, split_rows
 
-PERIOD_HOLDOUT = 0.2  # By default. A stream of batches holds nothing out.
+PERIOD_HOLDOUT = 0.2  # The default under `pds`. A stream of batches holds nothing out.
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ def cut_by_time(
     """Cut into `periods()` under `pds`, and into a warm-up and a stream under `realtime`.
 
     Args:
-        moments: Equal for rows of one time. The warm-up takes all or none of them.
+        moments: Equal for rows with the same time, which the warm-up never separates.
     """
     if isinstance(request, TaskRequest) and not is_regression:
         return cut_by_class(y, holdout, seed)
@@ -50,7 +50,7 @@ def cut_by_time(
     if request.by_period:
         period = periods()
     else:
-        # A regression needs some targets ahead of time, for their scale.
+        # A regression needs a warm-up, to fit the target's scale on.
         default = min(SCALING_ROWS, rows // 2) if is_regression else 0
         warmup = default if request.warmup is None else request.warmup
         if warmup >= rows:

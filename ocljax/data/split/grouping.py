@@ -21,8 +21,8 @@ def read_groups(
 ) -> tuple[Groups, list[Any]]:
     """Each row's group, and the groups as a config would list them.
 
-    An entry of `listed` is a value, or a list of values that make one group. Without it, numbers
-    are in ascending order and words from the commonest.
+    An entry of `listed` is a value, or a list of values that make one group. Without `listed`,
+    numeric groups are in ascending order, and others in descending order of frequency.
     """
     labels = read_labels(frame, frame.find(column, "data.group"), conventions)
     if listed is None:
@@ -69,7 +69,7 @@ def are_weights(mixes: np.ndarray) -> bool:
 
 @dataclass(frozen=True)
 class Scheduled:
-    """`order` has the stream's rows, one for each entry of `period`, and then the unused ones."""
+    """Rows in schedule order. `order` has one for each entry of `period`, then the unused ones."""
 
     order: np.ndarray
     period: np.ndarray
@@ -77,7 +77,10 @@ class Scheduled:
 
 
 def schedule_rows(groups: Groups, mixes: np.ndarray, rows: int | None, seed: int) -> Scheduled:
-    """Draw each period at random. Weights are shares of `rows`: by default, as many as fit."""
+    """Draw each period's rows at random from the groups, in the amounts that `mixes` gives.
+
+    `mixes` holds counts, or shares of `rows` rows a period (by default, as many as fit).
+    """
     generator = np.random.default_rng(seed)
     pools = [
         generator.permutation(np.flatnonzero(groups.of_row == number))

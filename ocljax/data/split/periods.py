@@ -33,7 +33,7 @@ def period_numbers(
     """Each row's period. The first `initial_periods` are merged, and empty ones are skipped.
 
     Args:
-        moments: Equal for rows of one time, which all go to the period of the first of them.
+        moments: Equal for rows with the same time, which all join the period of the first such row.
     """
     notes = [] if notes is None else notes
     if isinstance(period, int):
@@ -44,7 +44,7 @@ def period_numbers(
             "or give a number of rows."
         )
     else:
-        # Rows of several zones may come out of their clocks' order, and a period cannot go back.
+        # With mixed time zones, local times may go backwards, but period numbers must not.
         numbers = np.maximum.accumulate(_ticks(times, period, notes))
     numbers = numbers if moments is None else numbers[moments.searchsorted(moments)]
     numbers = np.append(0, np.diff(numbers) > 0).cumsum()

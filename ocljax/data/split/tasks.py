@@ -58,7 +58,7 @@ def with_scenario(source: Callable[..., Dataset]) -> Callable[..., Dataset]:
         random = np.random.default_rng((settings | ours).get("seed") or 0)
         if by_group:
             return _by_group(dataset, ours["tasks"], random)
-        # A source that takes `classes` itself has numbered them in that order.
+        # A source with its own `classes` setting has already numbered them in the listed order.
         listed = ours.get("classes") or (settings.get("classes") and dataset.classes)
         return _by_class(dataset, ours["tasks"] or _TASKS, listed, random)
 
@@ -94,7 +94,10 @@ def _by_group(dataset: Dataset, count: int | None, random: np.random.Generator) 
 def _in_tasks(
     dataset: Dataset, rows: list[np.ndarray], tasks: list[list[str]], random: np.random.Generator
 ) -> Dataset:
-    """`rows` has a mask for each task, and `tasks` the names of its classes or of its group."""
+    """Split the data set into one period for each task.
+
+    `rows` has a mask for each task, and `tasks` the names of its classes or of its group.
+    """
     old = dataset.split
     train = np.concatenate([*old.train, old.regression_train])
     test = np.concatenate([*old.heldout, old.regression_test])
