@@ -1,4 +1,4 @@
-"""Arrays in files: as safetensors or through Orbax, and rows too many to hold as `.npy`."""
+"""Saving and loading arrays: safetensors, Orbax, and `.npy` for rows too many for memory."""
 
 import contextlib
 import os
@@ -20,7 +20,7 @@ Arrays: TypeAlias = dict[str, Any]
 
 
 def named(tree: PyTree) -> Arrays:
-    """`by_name`, with random keys as plain numbers. `structured` undoes it."""
+    """Flatten `tree` to named arrays, with PRNG keys as raw data. `structured` undoes it."""
     return by_name(optax.tree.unwrap_random_key_data(tree))
 
 
@@ -34,15 +34,15 @@ def structured(like: PyTree, arrays: Arrays) -> PyTree:
 
 
 def under(prefix: str, arrays: Mapping[str, Any]) -> Arrays:
-    """Those whose names begin with `prefix`, without it."""
+    """Return the arrays whose names begin with `prefix`, with the prefix removed."""
     return {name[len(prefix) :]: x for name, x in arrays.items() if name.startswith(prefix)}
 
 
 def filled(like: PyTree, arrays: Mapping[str, Any]) -> PyTree:
-    """The arrays in the structure of `like`.
+    """Return the stored `arrays` as a pytree with the structure and dtypes of `like`.
 
-    Where `like` holds NumPy arrays and not only shapes, one that has grown, as for a new class,
-    keeps its own values beyond the stored ones.
+    A NumPy leaf of `like` may be larger than the stored array, as after adding a class. It then
+    keeps its own values in the extra entries. A leaf that is only a shape must match exactly.
     """
 
     def fill(name: str, wanted: Any) -> Any:
@@ -71,7 +71,10 @@ def misfit(name: str) -> InputError:
 
 
 def save_tensors(path: Path, arrays: Mapping[str, Any]) -> None:
-    """A type that NumPy itself lacks, such as bfloat16, is kept as integers beside its name."""
+    """Write a safetensors file.
+
+    A dtype that NumPy lacks, such as bfloat16, is stored as integers and named in the metadata.
+    """
     tensors = {name: np.asarray(array, order="C") for name, array in arrays.items()}
     dtypes = {name: x.dtype.name for name, x in tensors.items() if x.dtype.kind not in "biuf"}
     tensors |= {name: tensors[name].view(f"u{tensors[name].itemsize}") for name in dtypes}
@@ -88,7 +91,7 @@ def load_tensors(path: Path) -> Arrays:
 
 
 def save_orbax(location: os.PathLike[str], arrays: Mapping[int, np.ndarray]) -> None:
-    """To a new folder, on disk or at a gs:// URL. Orbax takes no empty array."""
+    """Save with Orbax to a new folder, local or gs://. Orbax rejects empty arrays."""
     target = location.absolute() if isinstance(location, Path) else os.fspath(location)
     with _orbax() as checkpointer:
         try:
@@ -103,7 +106,7 @@ def load_orbax(folder: Path) -> dict[int, np.ndarray]:
 
 
 def _orbax() -> Any:
-    """Every host holds a run's whole state, so one saves it, and waits for no other."""
+    """Return a single-host checkpointer: every host has the whole state, so none need wait."""
     import orbax.checkpoint as ocp
 
     me = jax.process_index()
@@ -114,7 +117,10 @@ def _orbax() -> Any:
 
 
 def write_rows(file: BinaryIO, rows: int, chunks: Iterable[np.ndarray]) -> None:
-    """Plain writes report a full disk as an error, where a memory map would kill the process."""
+    """Write `chunks` as one `.npy` array of `rows` rows.
+
+    Plain writes report a full disk as an error, where a memory map would kill the process.
+    """
     for chunk in map(np.ascontiguousarray, chunks):
         if not file.tell():
             header = np.lib.format.header_data_from_array_1_0(chunk)

@@ -1,7 +1,7 @@
 """A URL in a bucket, with the methods of a local path.
 
-It goes straight to fsspec. `etils.epath` changes its back end when TensorFlow is installed, and
-lets through errors that are no `OSError`.
+It calls fsspec directly, because `etils.epath` changes its back end when TensorFlow is installed,
+and raises errors that are not `OSError`s.
 """
 
 import contextlib
@@ -16,12 +16,12 @@ _PACKAGES = {"gs": "gcsfs", "s3": "s3fs", "az": "adlfs"}
 
 
 class BucketError(OSError):
-    """The service failed or refused, which says nothing about the file."""
+    """The storage service failed or refused a request. The file itself may be intact."""
 
 
 @dataclass(frozen=True, order=True)
 class BucketPath:
-    """A folder exists only while some file's name begins with it."""
+    """A path in a bucket, where a folder exists only while it contains a file."""
 
     url: str
 
@@ -61,11 +61,11 @@ class BucketPath:
     def iterdir(self) -> list["BucketPath"]:
         with self._service() as service:
             listed, own = service.ls(self.url, detail=False), self.url.partition("://")[2]
-        # A file lists itself, and so does a folder that was made in a web console.
+        # Skip the path itself, which is listed for a file or for a folder made in a web console.
         return [self / PurePosixPath(name).name for name in listed if name.strip("/") != own]
 
     def mkdir(self, parents: bool = False, exist_ok: bool = False) -> None:
-        """There is nothing to make. The service's own call would try to create the bucket."""
+        """Do nothing: a bucket needs no folders, and fsspec's `mkdir` would try to create it."""
 
     @contextlib.contextmanager
     def open(self, mode: str = "r") -> Iterator[IO[Any]]:
@@ -96,7 +96,7 @@ class BucketPath:
             service.rm(self.url, recursive=True)
 
     def _kind(self) -> str | None:
-        # fsspec's own `exists` and `isdir` can take a failure for an absence.
+        # fsspec's `exists` and `isdir` can mistake a failed request for a missing file.
         with contextlib.suppress(FileNotFoundError), self._service() as service:
             return service.info(self.url)["type"]
         return None
@@ -109,7 +109,7 @@ class BucketPath:
         # A zonal Google bucket leaves an object open for appending, unless it is told not to.
         options = {"finalize_on_close": True} if scheme == "gs" else {}
         try:
-            # A remembered listing would hide another job's lease.
+            # A cached listing would hide another job's lease file.
             yield fsspec.filesystem(scheme, use_listings_cache=False, **options)
         except ImportError:
             raise InputError(

@@ -1,4 +1,4 @@
-"""The folder for files that can be made again, and the fingerprints that name them."""
+"""Caches on disk and in memory, and the fingerprints that serve as their keys."""
 
 import collections
 import hashlib
@@ -39,7 +39,7 @@ def open_store(path: Path) -> np.ndarray | None:
 
 
 def stored(path: Path, rows: int, chunks: Callable[[], Iterable[np.ndarray]]) -> np.ndarray:
-    """The store at `path`, first written from `chunks()` if need be. It is never half there."""
+    """Memory-map the rows cached at `path`, first writing `chunks()` atomically if need be."""
     if (found := open_store(path)) is not None:
         return found
     try:
@@ -58,7 +58,7 @@ def stored(path: Path, rows: int, chunks: Callable[[], Iterable[np.ndarray]]) ->
 
 
 class MemoryCache:
-    """The values that were used last. A thread waits for another that is making the same one."""
+    """A thread-safe LRU cache. A thread waits if another is already computing the same key."""
 
     def __init__(self, size: int) -> None:
         self._size, self._lock = size, threading.Lock()

@@ -1,8 +1,8 @@
 """Checkpoints: numbered folders of arrays, with a manifest of checksums that is written last.
 
-Orbax writes a deep model's, as format 3. A small one is a safetensors file, as format 2, because a
-grid saves hundreds at once and Orbax takes far longer over each. In format 1 the runs of one
-program shared a checkpoint of Orbax's.
+Format 3 is written by Orbax, for large models. Format 2 is one safetensors file, for small ones,
+because a grid saves hundreds at once and Orbax takes far longer over each. In the older format 1,
+the runs of one program shared an Orbax checkpoint.
 """
 
 import contextlib
@@ -52,7 +52,7 @@ class Checkpoints:
         self.runs |= {path.name for path in self._members if _complete(path)}
 
     def load(self, run: str) -> tuple[Arrays, list[str]]:
-        """The newest sound checkpoint, and notes on any that had to be passed over."""
+        """Load the run's newest intact checkpoint. Also return notes on damaged ones skipped."""
         own, shared, notes = self.root / run, self._shared.get(run), []
         for checkpoint in _complete(own) + (_complete(shared) if shared else []):
             try:
@@ -86,7 +86,7 @@ class Checkpoints:
             self.runs.discard(run)
 
     def tidy(self, finished: set[str]) -> None:
-        """Remove what only these runs need. Other runs keep theirs."""
+        """Delete the checkpoints that only the `finished` runs need."""
         for path in children(self.root):
             if path.is_dir() and finished.issuperset(
                 run.partition("-")[0] for run in _members(path) or [path.name]
@@ -97,7 +97,7 @@ class Checkpoints:
 
 
 def write_checkpoint(folder: AnyPath, arrays: Mapping[str, np.ndarray], **facts: Any) -> None:
-    """On failure, nothing of it is left."""
+    """Write `arrays`, then a manifest that includes `facts`. On failure, remove the folder."""
     remove_tree(folder)
     is_deep = sum(array.nbytes for array in arrays.values()) > _DEEP_BYTES
     try:
@@ -113,7 +113,7 @@ def write_checkpoint(folder: AnyPath, arrays: Mapping[str, np.ndarray], **facts:
 
 def read_checkpoint(folder: AnyPath) -> Arrays:
     manifest = _read_manifest(folder)
-    # From a copy on disk, so that a bucket's failure is never taken for damage.
+    # Read from a local copy, so that a failed request to a bucket is not mistaken for damage.
     with _downloaded(folder) as local:
         if manifest["format"] == 3:
             arrays = _read_deep(local, manifest["arrays"])
@@ -152,7 +152,7 @@ def _write_deep(folder: AnyPath, arrays: Mapping[str, np.ndarray]) -> dict[str, 
 
 
 def _read_deep(folder: Path, described: Mapping[str, list]) -> Arrays | None:
-    """None if they are not what was written."""
+    """Load an Orbax checkpoint, or return None if it is unreadable or fails its checksums."""
     try:
         found = load_orbax(folder / _ORBAX)
         arrays = {
@@ -188,7 +188,7 @@ def _read_manifest(folder: AnyPath) -> dict[str, Any]:
 
 
 def _members(folder: AnyPath) -> list[str]:
-    """The runs that a folder of checkpoints belongs to, or none if that cannot be told."""
+    """Return the ids of the runs checkpointed in `folder`, or [] if no manifest lists them."""
     for checkpoint in _complete(folder):
         with contextlib.suppress(DamagedError, KeyError):
             return _read_manifest(checkpoint)["members"]
@@ -201,13 +201,13 @@ def _numbered(folder: AnyPath) -> list[AnyPath]:
 
 
 def _complete(folder: AnyPath) -> list[AnyPath]:
-    """A folder without a manifest is an interrupted write."""
+    """List the checkpoints, newest first, skipping interrupted writes, which lack a manifest."""
     return [checkpoint for checkpoint in _numbered(folder) if (checkpoint / _MANIFEST).exists()]
 
 
 @contextlib.contextmanager
 def _downloaded(folder: AnyPath) -> Iterator[Path]:
-    """A local folder as it is, or a scratch copy of a bucket's."""
+    """Yield `folder` if it is local, or a temporary local copy if it is in a bucket."""
     if isinstance(folder, Path):
         yield folder
         return

@@ -69,7 +69,7 @@ def remove_tree(path: AnyPath) -> None:
 
 
 def children(folder: AnyPath) -> list[AnyPath]:
-    """Empty if there is no such folder. In a bucket, a folder goes when its last file does."""
+    """List a folder, or return [] if it is missing, as an emptied folder in a bucket is."""
     try:
         return sorted(folder.iterdir())
     except (FileNotFoundError, NotADirectoryError):

@@ -34,14 +34,14 @@ _OUTPUTS = (
 
 
 class RunIds(NamedTuple):
-    """How to know a run in a folder that holds it under another id.
+    """A run's ids, for recognising it in a folder that stored it under a different one.
 
     Attributes:
-        unsliced: Its id without `slices`, which has a fingerprint of each of those columns.
-        named: Its id by its config and its code's file alone, if it has traced code. A trace
-            changes with the libraries' versions.
-        tracer: Identifies the versions and the settings that traced it.
-        earlier: `unsliced` and `named` as version 0.1 gave them.
+        unsliced: The id computed without `slices`, which maps each slice column to its fingerprint.
+        named: If the run traces user code: an id from only its config and the code's source file.
+            Unlike a trace, these do not change with library versions.
+        tracer: A fingerprint of the versions and settings that traced the code.
+        earlier: `unsliced` and `named` as ocljax 0.1 computed them.
         rows: A fingerprint of its data.
     """
 
@@ -60,12 +60,15 @@ class RunIds(NamedTuple):
 
 
 class Folder:
-    """`ocljax.json` says whose it is. A sweep keeps each finished run in `runs/`."""
+    """An output folder, whose `ocljax.json` records the runs that own it.
+
+    A sweep keeps each finished run in `runs/`.
+    """
 
     def __init__(self, path: AnyPath, kind: Literal["run", "sweep"]) -> None:
         self.path, self.kind = path, kind
         self.checkpoints = Checkpoints(path / "checkpoints")
-        self.runs: list[str] = []  # Once it is claimed: every run's id, the latest job's first.
+        self.runs: list[str] = []  # Set by `claim`: all run ids, the latest job's first.
 
     def result_file(self, run: str) -> AnyPath:
         return self.path / ("result.json" if self.kind == "run" else f"runs/{run}.json")
@@ -86,11 +89,13 @@ class Folder:
         A sweep may join a folder that holds one of its runs, or other runs on the same data.
 
         Args:
-            first: All that decides the first run's result, to explain a later refusal by.
-            is_same: Checks a run against the one that is stored under an earlier id of its own.
+            first: Everything that determines the first run's result. It is stored so that a later
+                job that is refused can be told what differs.
+            is_same: Given a run's id and the id that version 0.1 stored, confirms that they are the
+                same run.
 
         Returns:
-            The ids under which the folder holds some of the runs, where those are other ids.
+            A map from a run's id to its stored id, for the runs where the two differ.
         """
         marker, known, recorded, renamed = self.path / "ocljax.json", [], {}, {}
         ids, rows = [run.id for run in runs], {run.rows for run in runs}
@@ -126,7 +131,7 @@ class Folder:
         return renamed
 
     def _recovered_marker(self, runs: set[str], models: Collection[str]) -> dict[str, Any]:
-        """What the results and checkpoints say of the folder's owner."""
+        """Rebuild a damaged `ocljax.json` from the folder's results and checkpoints."""
         stored = {file.stem for file in children(self.path / "runs") if file.suffix == ".json"}
         kind = "sweep" if stored else self.kind
         if not stored and (self.path / "result.json").exists():
@@ -155,14 +160,14 @@ def _stored_ids(
     recorded: Mapping[str, Any],
     is_same: Callable[[str, str], bool],
 ) -> dict[str, str]:
-    """A stored run is taken for one that is asked for only if no other could be meant."""
+    """Map run ids to the different ids they are stored under, where the match is unambiguous."""
     entries = {id: {"id": id, "named": id} | recorded.get(id, {}) for id in known}
     by: dict[tuple[str, str], list[str]] = {}
     for stored, key in itertools.product(entries, ("id", "named")):
         by.setdefault((key, entries[stored][key]), []).append(stored)
 
     def candidates(run: RunIds) -> tuple[list[str], str]:
-        """The stored runs that it may be, and by what."""
+        """Return the stored runs that may be `run`, and which kind of id matched."""
         for key, own, how in (
             ("id", run.unsliced, "content"),
             ("id", run.earlier[0], "earlier content"),
@@ -175,7 +180,7 @@ def _stored_ids(
                 if all(
                     run.slices.get(n, x) == x for n, x in entries[stored].get("slices", {}).items()
                 )
-                # Where two traces can be compared, they decide.
+                # Under the same tracer, traces are comparable, so a match by name is not enough.
                 and (key == "id" or entries[stored].get("tracer") != run.tracer)
             ]
             if found:

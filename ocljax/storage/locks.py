@@ -19,7 +19,7 @@ _NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)
 
 @contextlib.contextmanager
 def locked(folder: AnyPath) -> Iterator[None]:
-    """Hold `folder`, creating it if need be."""
+    """Lock `folder` against other jobs, creating it if need be."""
     busy = f"Another job is writing to {folder}. Wait for it, or choose another folder."
     with contextlib.ExitStack() as stack:
         try:
@@ -34,7 +34,7 @@ def locked(folder: AnyPath) -> Iterator[None]:
 
 @contextlib.contextmanager
 def held(lock: AnyPath, busy: str) -> Iterator[None]:
-    """Take a lock that ends with the process, however that ends, or refuse with `busy`."""
+    """Hold a lock that is freed even if the process dies. If it is taken, raise `busy`."""
     with contextlib.ExitStack() as stack:
         try:
             is_local = isinstance(lock, Path)
@@ -52,7 +52,7 @@ def held(lock: AnyPath, busy: str) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _leased(lock: AnyPath, busy: str) -> Iterator[None]:
-    """Where there are no locks, a job keeps renewing a lease, which runs out if it dies."""
+    """Lock with a lease file where file locks are unsupported. It expires if the job dies."""
     lease = lock.parent / lock.name.replace(".lock", ".lease")
     holder, released = uuid.uuid4().hex, threading.Event()
 

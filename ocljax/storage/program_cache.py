@@ -1,4 +1,4 @@
-"""Programs on disk: traced ones, which ocljax keeps, and compiled ones, which JAX does."""
+"""The disk cache of programs: ocljax stores the traced ones, and JAX the compiled ones."""
 
 import contextlib
 import functools
@@ -27,11 +27,11 @@ _USUAL: dict[str, Any] = {"enable_x64": False, "default_matmul_precision": None}
 _USUAL |= {"default_prng_impl": "threefry2x32", "threefry_partitionable": True}
 _THIS_PROCESS = uuid.uuid4().hex
 _CHECKED = ".checked"
-_CLOCK_LAG = 0.05  # A file's time is a little behind the clock's.
+_CLOCK_LAG = 0.05  # Seconds by which a file's timestamp may lag the system clock.
 
 
 def size_limit() -> int:
-    """The most bytes that programs may take."""
+    """Return the program cache's size limit in bytes."""
     text = os.environ.get("OCLJAX_CACHE_GB") or _DEFAULT_GB
     try:
         return int(max(float(text), 0) * 1e9)
@@ -40,7 +40,7 @@ def size_limit() -> int:
 
 
 def use_program_cache() -> None:
-    """Keep compiled programs in the user's cache folder, unless JAX has a place for them."""
+    """Point JAX's compilation cache at ocljax's cache folder, unless one is already set."""
     folder = cache_folder("programs")
     warnings.filterwarnings("ignore", r"Error \w+ persistent compilation cache entry")
     # A cache that cannot be written costs only time, so that is no error.
@@ -56,7 +56,10 @@ def use_program_cache() -> None:
 
 
 def _remove_cut_off(folder: Path) -> None:
-    """JAX neither writes an entry whole nor replaces a broken one. Each is checked once."""
+    """Delete truncated entries from JAX's compilation cache, checking each entry once.
+
+    JAX neither writes entries atomically nor replaces broken ones.
+    """
     from jax._src.compilation_cache import decompress_executable
 
     stamp, now = folder / _CHECKED, time.time()
@@ -65,7 +68,7 @@ def _remove_cut_off(folder: Path) -> None:
         if entry.name.endswith("-cache") and entry.stat().st_ctime >= since:
             try:
                 is_whole = bool(decompress_executable(Path(entry).read_bytes()))
-            except Exception:  # Each compression library has its own.
+            except Exception:  # Each compression library raises its own error type.
                 is_whole = False
             if not is_whole:
                 Path(entry).unlink(missing_ok=True)
@@ -74,7 +77,7 @@ def _remove_cut_off(folder: Path) -> None:
 
 
 def trim() -> None:
-    """Remove the programs that were used longest ago, until the rest are within the limit."""
+    """Delete the least recently used programs until the cache is within its size limit."""
     files = []
     # On a GPU, XLA keeps its autotuning in a folder in here.
     for file in cache_folder("programs").rglob("*"):
@@ -89,7 +92,10 @@ def trim() -> None:
 
 
 def remembered(description: str | None, compute: Callable[[], bytes]) -> bytes:
-    """What tracing bundled code gives, from disk if this very code has given it before."""
+    """Return `compute()`, a result of tracing ocljax's own code, through the disk cache.
+
+    The key covers `description`, the source and JAX's settings. A None description is not cached.
+    """
     code = _code_identity()
     if description is None or code is None:
         return compute()
@@ -107,7 +113,7 @@ def remembered(description: str | None, compute: Callable[[], bytes]) -> bytes:
 
 @functools.cache
 def _code_identity(even_if_edited: bool = False) -> str | None:
-    """None if the source on disk may not be the one that this process has loaded."""
+    """Identify ocljax's source and library versions. None if a file changed since import."""
     digest = hashlib.sha256()
     for file in sorted(Path(__file__).parents[1].rglob("*.py")):
         if file.stat().st_mtime > ocljax._imported_at - _CLOCK_LAG and not even_if_edited:
@@ -117,23 +123,23 @@ def _code_identity(even_if_edited: bool = False) -> str | None:
 
 
 def numeric_settings() -> dict[str, Any]:
-    """Those of JAX's settings that change a run's numbers, unless they are as usual."""
+    """Return the JAX settings that affect a run's numbers and differ from their defaults."""
     values = {name: getattr(jax.config, f"jax_{name}", x) for name, x in _USUAL.items()}
     return {name: value for name, value in values.items() if value != _USUAL[name]}
 
 
 def tracer() -> str:
-    """Identifies all but a user's own code that decides what tracing gives."""
+    """Fingerprint everything that determines a trace, except the user's own code."""
     return fingerprint_of(f"{_code_identity(True)} {jax.default_backend()} {numeric_settings()}")
 
 
 def maker() -> str:
-    """Identifies all that decides a cached array, besides a run's own config, data and weights."""
-    # After an edit, nothing says which source this process runs.
+    """Fingerprint what determines a cached array, besides the run's config, data and weights."""
+    # After an edit the loaded source is unknown, so use a key that no other process shares.
     return fingerprint_of(_code_identity() or _THIS_PROCESS, jax_settings())
 
 
 def jax_settings() -> str:
-    """Any of them may change a trace, as the precision of products does."""
+    """Describe the device and JAX's settings, any of which may change a trace."""
     settings = {k: v for k, v in jax.config.values.items() if "cache" not in k}
     return f"{jax.devices()[0].device_kind} {sorted(settings.items())}"
