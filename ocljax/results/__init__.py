@@ -1,1 +1,1 @@
-"""What runs give, and how they rank."""
+"""Results of runs and sweeps, and their ranking."""

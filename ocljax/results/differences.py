@@ -14,10 +14,10 @@ _BLOCKS = 6
 
 @dataclass(frozen=True)
 class Difference:
-    """A mean difference over `pairs` seeds, or periods. With one pair, the interval has no ends.
+    """A mean difference over `pairs` seeds or periods. With one pair, the interval is infinite.
 
     Attributes:
-        metric: From `paired_difference`, the key of the score that was compared.
+        metric: The key of the compared score. Only `paired_difference` sets it.
     """
 
     mean: float
@@ -40,7 +40,7 @@ def paired_difference(
     level: float = 0.95,
     comparisons: int = 1,
 ) -> Difference:
-    """`one`'s score less `other`'s, with Student's interval over the seeds that they share.
+    """Return `one`'s score minus `other`'s, with a Student's t interval over their shared seeds.
 
     Runs of one seed start alike and see the same labels, so their differences vary less than their
     scores do. The interval is about seeds on this stream, and says nothing of other streams.
@@ -56,9 +56,9 @@ def paired_difference(
         other: Another, scored on the same stream.
         metric: A key of their `metrics`. By default the leaderboard's: `avg_online`, or in a
             scenario of tasks `final_accuracy`.
-        level: How often such an interval holds the true difference.
-        comparisons: Widens it so that `level` holds for this many at once (Bonferroni). If `one`
-            was chosen as the best of n settings, give n - 1.
+        level: The confidence level: how often such an interval holds the true difference.
+        comparisons: Widens the interval so that `level` holds for this many comparisons at once
+            (Bonferroni). If `one` was chosen as the best of n settings, give n - 1.
     """
     if not (0 < level < 1 and comparisons >= 1):
         raise InputError("level should be between 0 and 1, and comparisons at least 1.")
@@ -90,10 +90,10 @@ def difference_of(one: Spread, other: Spread, comparisons: int, level: float = 0
 
 
 def difference_over_periods(one: np.ndarray, other: np.ndarray, paired: bool = True) -> Difference:
-    """Of scores shaped `[seeds, periods]`, with a 95% interval for the luck of both.
+    """Return the mean of `one - other`, with a 95% interval over both seeds and periods.
 
-    Neighbouring periods are alike, so they count in a few blocks (Ibragimov and Müller, 2010).
-    Periods in which any score is undefined are left out.
+    Scores are shaped `[seeds, periods]`. Neighbouring periods are correlated, so they are grouped
+    into a few blocks (Ibragimov and Müller, 2010). Periods with a NaN are left out.
     """
     samples = [one - other] if paired else [one, -other]
     samples = [scores[:, ~np.isnan(scores).any(0)] for scores in samples]

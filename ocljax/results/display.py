@@ -6,7 +6,7 @@ from typing import Any
 
 
 def readable(value: float, digits: int = 4) -> str:
-    """To that many significant digits, and with an exponent only if it is tiny or vast.
+    """Format `value` to `digits` significant digits, with an exponent only if tiny or huge.
 
     >>> readable(68_012.5, 2), readable(0.123456), readable(-9999.0, 6)
     ('68,000', '0.1235', '-9999')

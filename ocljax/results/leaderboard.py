@@ -31,7 +31,7 @@ class Spread:
 
     @classmethod
     def of(cls, runs: Sequence[Result], values: Sequence[Any]) -> "Spread | None":
-        """None unless every run has its value."""
+        """Summarise one value per run, or return None if any value is None."""
         if None in values:
             return None
         by_seed = {seeds_of(run): value for run, value in zip(runs, values, strict=True)}
@@ -47,7 +47,7 @@ class Standing:
     """The runs that differ only in `seed` or `data.seed`.
 
     Attributes:
-        settings: The config keys that tell it from the others, less those that its name gives.
+        settings: The config values that distinguish this setting, except those that its name shows.
         metrics: Each metric over the seeds; empty unless all of them finished. With `select_on`,
             `online_first` and `online_rest` are the scores before and after the cut.
     """
@@ -67,12 +67,12 @@ class Standing:
 
     @property
     def stopped_at(self) -> float | None:
-        """The share of the stream at which the first of its runs was stopped, if any was."""
+        """The earliest share of the stream at which one of the runs was stopped, or None."""
         return min((r.stopped_at for r in self.runs if r.stopped_at is not None), default=None)
 
     @property
     def remark(self) -> str:
-        """What a table says after its label."""
+        """The suffix that a table adds to the label: diverged, oracle or stopped."""
         if self.diverged:
             return f" ({self.diverged} of {len(self.runs)} diverged)"
         stopped = "" if self.stopped_at is None else f" (stopped at {self.stopped_at:.0%})"
@@ -84,7 +84,7 @@ class Standing:
 
     @property
     def method(self) -> str:
-        """Its name without the settings in it, and with any method that it wraps."""
+        """The method's name without its hyperparameters, plus the name of any method it wraps."""
         name = _SETTINGS_IN_NAME.sub("", self.name)
         base = self.runs[0].config["method"].get("base")
         return f"{name} of {base['name']}" if isinstance(base, dict) else name
@@ -112,7 +112,7 @@ def comparable(runs: Sequence[Result]) -> list[list[Result]]:
 
 
 def _scoring(run: Result) -> str:
-    # Two functions may have one name.
+    # Two metric functions may share a name, so the environment's record is compared too.
     metric = [run.metric, run.environment.get("metric")]
     # A file may have grown between two sweeps.
     stream = [_data(run), run.counts["rows"]]
@@ -120,12 +120,12 @@ def _scoring(run: Result) -> str:
 
 
 def _data(run: Result) -> dict[str, Any]:
-    """Without the seed, and without unset keys, which results of earlier versions may lack."""
+    """The run's `data` config without `seed` or unset keys, which older results may lack."""
     return {k: v for k, v in run.config["data"].items() if k != "seed" and v is not None}
 
 
 def leaderboard(runs: Sequence[Result], select_on: float | None = None) -> list[Standing]:
-    """The best first. Then come oracles, stopped settings, and those that diverged.
+    """Rank settings, best first, followed by oracles, stopped settings and diverged ones.
 
     Scores of different data, protocols or metrics cannot be compared, so each such group is
     ranked on its own, and the groups follow in the order of their first runs. The score is the
@@ -181,9 +181,9 @@ def leaderboard(runs: Sequence[Result], select_on: float | None = None) -> list[
 
 
 def _settings(runs: Sequence[Result]) -> Iterator[tuple[dict[str, str], list[Result]]]:
-    """Each setting's runs, with what tells it from others of the same config.
+    """Group runs by setting. Yield the code or data digests that set a group apart, and its runs.
 
-    Closures of one function have the same config, and so do runs on a file that was edited.
+    The config is not enough: closures of one function share one, as do runs on an edited file.
     """
     by_config: dict[str, list[Result]] = {}
     for run in runs:
@@ -206,7 +206,7 @@ def _settings(runs: Sequence[Result]) -> Iterator[tuple[dict[str, str], list[Res
 
 
 def deciding(run: Result) -> dict[str, Any]:
-    """By dotted key, all that decides its result but the seeds."""
+    """Return the config values that affect the run's result, except seeds, by dotted key."""
     idle = {"seed", "compute", "save", "slices"}
     if run.config["method"]["name"] == "retrain":
         idle |= {*NETWORK_KEYS} - ({"model"} if run.config["model"].get("freeze") else set())
@@ -223,7 +223,7 @@ def _spreads(group: list[Result], select_on: float | None) -> dict[str, Spread]:
 
 
 def _halves(run: Result, share: float) -> dict[str, float | None]:
-    """The mean online score of the periods, or stretches of batches, on each side of the cut."""
+    """Return the mean online score before and after the leading `share` of the run's curve."""
     curve = run.curves.get("windowed", run.curves["online"])
     cut = min(max(math.floor(share * len(curve) + 0.5), 1), len(curve) - 1)
     parts = {"online_first": curve[:cut], "online_rest": curve[cut:]}

@@ -1,4 +1,4 @@
-"""What a run gives."""
+"""The result of one run."""
 
 import dataclasses
 import json
@@ -52,7 +52,7 @@ class Result:
 
     @property
     def sign(self) -> int:
-        """A score times this is higher when it is better."""
+        """1 if a higher score is better, and -1 if a lower one is."""
         known = self.higher_is_better
         return 1 if (self.metric not in LOWER_IS_BETTER if known is None else known) else -1
 
@@ -63,7 +63,7 @@ class Result:
 
     @property
     def weights(self) -> "Weights | None":
-        """With `save: [weights]`, those that served at the end."""
+        """With `save: [weights]`, the weights of the model that was serving when the run ended."""
         from ocljax.core.model import Weights
 
         arrays = self._load("weights")
@@ -75,12 +75,12 @@ class Result:
 
     @property
     def saved_kinds(self) -> list[str]:
-        """Of what its config saves, all but what a run that did not finish lacks."""
+        """The entries of the config's `save` that this run has. An unfinished run lacks some."""
         kinds = {"ok": FILES, "stopped": ["predictions"]}.get(self.status, ())
         return [kind for kind in self.config.get("save", ()) if kind in kinds]
 
     def with_files(self, path_of: Callable[[str], AnyPath]) -> "Result":
-        """Reading what it saved from its folder, where `path_of(name)` is its file of that name."""
+        """Return a copy that loads its saved predictions and weights from `path_of(file_name)`."""
         return dataclasses.replace(self, _saved={k: path_of(FILES[k]) for k in self.saved_kinds})
 
     def write_files(self, path_of: Callable[[str], AnyPath]) -> "Result":
@@ -90,12 +90,12 @@ class Result:
 
     @property
     def by_task(self) -> bool:
-        """Whether it is of a scenario, which is judged by its final accuracy."""
+        """Whether the run is a scenario of tasks, which is ranked by final accuracy."""
         return "final_accuracy" in self.metrics
 
     @property
     def stopped_at(self) -> float | None:
-        """The share of the stream that it had seen, if it was stopped."""
+        """The share of the stream that the run had seen when it was stopped, or None."""
         return (self.search or {}).get("stopped_at")
 
     @property

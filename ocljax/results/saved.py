@@ -13,10 +13,10 @@ FILES = {"predictions": "predictions.parquet", "weights": "weights.safetensors"}
 
 
 def write_saved(kind: str, value: Any, path: AnyPath) -> None:
-    """`value` is a data frame, or named arrays."""
+    """Write predictions (a data frame) as Parquet, or weights (named arrays) as safetensors."""
     if kind == "predictions":
         if (value := value.copy(deep=False))["target"].dtype == "category":
-            # Parquet gives categories of numbers back as plain numbers.
+            # Parquet loses the categorical type of numeric classes, so store them separately.
             value.attrs["classes"] = value["target"].cat.categories.tolist()
         write_whole(path, value.to_parquet(index=False))
         return
@@ -49,7 +49,7 @@ def read_saved(kind: str, path: AnyPath) -> Any:
 
 
 def nested(arrays: Mapping[str, Any]) -> Any:
-    """Named arrays as dicts in dicts. The entries of a list get their numbers as keys."""
+    """Turn arrays with names like `a/b` into nested dicts. List indices become integer keys."""
     if "" in arrays:
         return arrays[""]
     branches: dict[str, dict[str, Any]] = {}

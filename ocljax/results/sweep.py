@@ -1,4 +1,4 @@
-"""What a sweep gives, and opening an output folder."""
+"""The result of a sweep, and loading results from an output folder."""
 
 import json
 import os
@@ -25,7 +25,7 @@ class Sweep:
     """Every run of a grid, in the grid's order, or every run of a folder. `print` ranks them.
 
     Attributes:
-        programs: How many groups of runs there were that each share their compiled programs.
+        programs: The number of groups of runs, where a group shares its compiled programs.
         select_on: The leading share of the stream that ranks the runs, if not all of it.
     """
 
@@ -72,7 +72,7 @@ class Sweep:
 
 
 def joined(runs: Sequence[Result]) -> list[Result]:
-    """Runs of several sweeps, with one path for a file that has moved, so that they compare."""
+    """Give runs on the same data the same `data.path`, so that a moved file still compares."""
     paths: dict[str, str] = {}
 
     def at_one_path(run: Result) -> Result:

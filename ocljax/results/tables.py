@@ -23,7 +23,7 @@ def cell(value: Any) -> Any:
 
 
 def to_csv(rows: Sequence[Mapping[str, Any]]) -> str:
-    """A column for every key that any row has."""
+    """Return the rows as CSV text, with a column for every key that any row has."""
     columns = list(dict.fromkeys(key for row in rows for key in row))
     text = io.StringIO()
     writer = csv.writer(text, lineterminator="\n")

@@ -10,7 +10,7 @@ _FRESH_SEEDS = 5
 
 
 def winning_configs(sweep: Sweep) -> Iterator[tuple[str, dict[str, Any]]]:
-    """Each with the name of its file."""
+    """Yield file names and configs: each leaderboard's best run, then each method's best."""
     boards = [leaderboard(runs, sweep.select_on) for runs in comparable(sweep.runs)]
     for number, (best, *_) in enumerate(boards, 1):
         if best.metrics:
@@ -25,7 +25,10 @@ def winning_configs(sweep: Sweep) -> Iterator[tuple[str, dict[str, Any]]]:
 
 
 def _without_seeds(standing: Standing) -> dict[str, Any]:
-    """`data.seed` stays, unless it followed the seed, as a scenario's class order does."""
+    """Return the setting's config without `seed`.
+
+    `data.seed` is dropped too if it only followed `seed`, as a scenario's class order does.
+    """
     config = {key: value for key, value in standing.runs[0].config.items() if key != "seed"}
     if all(seed == data_seed for seed, data_seed in map(seeds_of, standing.runs)):
         is_usual = standing.runs[0].by_task or not config["data"].get("seed")
