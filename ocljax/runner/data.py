@@ -35,7 +35,10 @@ _FEWEST, _CHEAP = 1024, 2**16
 
 
 def bucket(count: int, bytes_each: int = 16) -> int:
-    """The next power of two; or, where that would waste much memory, a sixteenth's multiple."""
+    """Round `count` up to a power of two, so that data of similar sizes share a program.
+
+    Where that could waste much memory, round up to a multiple of a sixteenth of that power.
+    """
     power = 1 << max(count - 1, 0).bit_length()
     if max(power, _FEWEST) // 2 * bytes_each <= _SPARE_BYTES:
         return max(power, _FEWEST)
@@ -47,9 +50,9 @@ class RunData:
     """A data set as one run sees it.
 
     Attributes:
-        frozen: The backbone whose features are its inputs, if there is one.
+        frozen: The frozen backbone whose features replace the inputs, if there is one.
         delays: How late each row's label is, in stream batches or in periods.
-        taught: The targets that are trained on, if those are not all as they were written.
+        taught: The training targets, if they differ from the data's own (outliers are clipped).
     """
 
     def __init__(
@@ -77,7 +80,7 @@ class RunData:
 
     @functools.cached_property
     def written(self) -> np.ndarray | None:
-        """The targets as they were given, on the stream's scale, if others are trained on."""
+        """The original targets on the stream's scale, for scoring. None unless `taught` is set."""
         if self.taught is None:
             return None
         scaled = (self.dataset.y - self.host.target_mean) / self.host.target_scale
@@ -85,7 +88,10 @@ class RunData:
 
     @functools.cached_property
     def may_have_wild_targets(self) -> bool:
-        """If the two farthest are not wild when they come first, then none is in any order."""
+        """Whether any target could be clipped as an outlier, in any order of arrival.
+
+        It is enough to try the smallest and the largest target as the first label to arrive.
+        """
         y, first, encoder = self.y, self.dataset.split.initial, self.dataset.encoder
         if not (encoder and encoder.target.is_bounded and len(first)):
             return False
@@ -105,7 +111,7 @@ class RunData:
         return other
 
     def column(self, name: str) -> tuple[np.ndarray, np.ndarray]:
-        """An input column's distinct values, and each row's place among them."""
+        """An input column's distinct values, and each row's index into them."""
         if self.dataset.column is None:
             raise InputError(f"slices names '{name}', but this data source has no named columns.")
         if name not in self._columns:
@@ -124,7 +130,7 @@ class RunData:
 
     @functools.cached_property
     def imbalance(self) -> str | None:
-        """A warning for a run that is scored by accuracy."""
+        """A warning that accuracy will mislead, if nearly all labels are of one class."""
         y, classes = self.dataset.y, self.dataset.classes
         if not classes or len(classes) < 2:
             return None
@@ -139,7 +145,7 @@ class RunData:
 
     @functools.cached_property
     def identity(self) -> str:
-        """Changes with the rows that are trained on, and with how they are cut."""
+        """A fingerprint of the rows, their split, their label delays and the training targets."""
         split = self.dataset.split
         parts = (*split.train, *split.heldout, split.regression_train, split.regression_test)
         parts += () if self.delays is None else (np.asarray(self.host.delays),)
@@ -149,7 +155,7 @@ class RunData:
 
     @functools.cached_property
     def content(self) -> str:
-        """`identity`, with all else that a result says of the rows."""
+        """`identity`, plus what else a result depends on, such as class names and times."""
         data = self.dataset
         times = "" if data.times is None else data.times.astype("M8[us]").view(np.int64)
         places = "" if data.input_rows is None else data.input_rows.astype(np.int64)
@@ -172,7 +178,7 @@ class RunData:
 
     @functools.cached_property
     def host(self) -> Stream:
-        """The stream as NumPy arrays, with only the shape of its inputs, and a float64 scale."""
+        """The stream in NumPy, with a shape in place of the inputs and float64 target scaling."""
         data = self.dataset
         first, weight = data.split.initial, None
         if data.weights is not None:
@@ -192,7 +198,7 @@ class RunData:
 
     @functools.cached_property
     def padded(self) -> Stream:
-        """`host` as programs see it. Its sizes are round, so a longer file needs no new program."""
+        """`host` padded to round sizes, so that a slightly longer file needs no new program."""
         stream, count = self.host, len(self.dataset.y)
         rows, periods = bucket(count), bucket(stream.train.count)
 
@@ -244,7 +250,7 @@ class RunData:
     def placed(
         self, layout: Layout, compute: Compute, on_rows: Callable[[int, int], None]
     ) -> Stream:
-        """`padded`, with its inputs, on the layout's devices."""
+        """Put the `padded` stream and its inputs on the layout's devices."""
         key = (layout.devices, layout.spread, self.is_streamed(compute))
         if key not in self._inputs:
             rows = self._rows(on_rows)
@@ -262,7 +268,7 @@ class RunData:
         return dataclasses.replace(stream, store=store)
 
     def whole(self) -> Stream:
-        """`host` with its inputs, on the default device."""
+        """The unpadded stream with all its inputs, on the default device."""
         host = self.host
         store = dataclasses.replace(host.store, x=_in_memory(self._rows(lambda *_: None)))
         scaling: Any = {
@@ -294,7 +300,7 @@ def _extended(array: np.ndarray, length: int, fill: Any = 0) -> np.ndarray:
 
 
 def _as_tabular(dataset: Dataset, tabular: Tabular) -> Dataset:
-    """A source that gives arrays knows nothing of their columns, so they are taken as numbers."""
+    """Convert to `TabularRows`. Plain arrays have no column types, so all columns are numeric."""
     # Imported late, since it loads pandas.
     from ocljax.data.encode.basis import TabularRows, numbers_as_rows
 

@@ -1,4 +1,4 @@
-"""Finding a run in an output folder whose ids covered less than ids do now."""
+"""Finding runs that version 0.1 stored, under ids that hashed less than today's ids do."""
 
 import json
 import logging
@@ -17,7 +17,10 @@ _log = logging.getLogger("ocljax")
 
 
 def earlier_ids(spec: RunSpec) -> tuple[str, str]:
-    """Its id in version 0.1, by content and by names. Empty if its result was wrong there."""
+    """The run's ids in version 0.1: by its code's content, and by its config's names.
+
+    Both are empty if that version computed a wrong result for this run.
+    """
     if _was_corrected(spec):
         return "", ""
     named = {key: part for key, part in spec.by_names.items() if key not in _ADDED}
@@ -43,7 +46,7 @@ def _was_corrected(spec: RunSpec) -> bool:
 
 
 def is_same_run(spec: RunSpec, result: Mapping[str, Any] | None) -> bool:
-    """Whether what an earlier id left out is unchanged, as far as the stored `result` shows."""
+    """Whether the stored `result` matches `spec` in the details that version 0.1's ids left out."""
     dataset = spec.data.dataset
     if result:
         dates = spec.protocol.recorder(spec.data.host, spec.scoring).dates(dataset.times)

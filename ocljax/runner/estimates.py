@@ -70,7 +70,7 @@ def dry_run(config: ConfigSource, overrides: Mapping[str, Any] | None = None) ->
         program_of |= dict.fromkeys(group, number)
 
     def work(spec: RunSpec) -> dict[str, Any]:
-        if spec not in program_of:  # An estimator, whose FLOPs nobody counts.
+        if spec not in program_of:  # An estimator, whose FLOPs are not counted.
             return {"program": None, "updates": spec.data.host.periods, "flops": 0}
         updates = spec.protocol.updates(spec.data.host)
         flops = spec.functions.training_flops(updates)
@@ -89,7 +89,7 @@ def dry_run(config: ConfigSource, overrides: Mapping[str, Any] | None = None) ->
 
 
 def _device_share(waves: list[Wave], flops: Mapping[str, float]) -> float:
-    """How much of the devices' time goes on distinct work, if time follows FLOPs."""
+    """The estimated fraction of device time spent on useful work, taking time to follow FLOPs."""
     elapsed = 0.0
     for wave in waves:
         busy = collections.defaultdict[Any, float](float)

@@ -57,7 +57,7 @@ def compute_features(
 def cached_features(
     choice: Choice, dataset: Dataset, on_batch: Callable[[int, int], None]
 ) -> np.ndarray:
-    """A memory map of every row's features, keyed by all that makes them."""
+    """A memory map of every row's features, cached by the data, the backbone and the code."""
     key = fingerprint_of(
         maker(),
         dataset.fingerprint + dataset.content,

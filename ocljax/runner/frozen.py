@@ -1,4 +1,4 @@
-"""The frozen weights of a model with adapters. They go with the stream, which all runs share."""
+"""The frozen weights of a LoRA model. They are attached to the stream, so all runs share them."""
 
 import dataclasses
 

@@ -1,7 +1,7 @@
-"""The functions that are compiled, over named arrays, and what tracing them tells.
+"""The functions that the runner compiles, and the shapes and costs found by tracing them.
 
-The host knows a state only as named arrays, so with a filled cache it never needs the code that
-gives the state its structure.
+They take and return a state as a flat dict of named arrays. So with a warm cache, the host never
+needs to run the code that builds the state's pytree.
 """
 
 import contextlib
@@ -58,11 +58,11 @@ def tree_bytes(tree: PyTree) -> int:
 
 
 class Functions:
-    """Those of a config on a stream, as a compiler sees them: without their arrays' values.
+    """The functions to compile for one config and stream. They depend on shapes, not on values.
 
     Attributes:
-        text: Identifies it on disk. None for a user's code, which can change without a trace of
-            it in any file, and so is traced anew in each job.
+        text: The key in the disk cache. None for a user's code, which can change while no file
+            does, and so is traced again in each job.
     """
 
     def __init__(self, config: PyTree, stream: Stream, model: Choice, is_users: bool) -> None:
@@ -71,7 +71,7 @@ class Functions:
         self.text = None if is_users else f"{config.structure} {architecture_of(model)} {stream}"
 
     def once(self, name: str) -> Callable[..., Any]:
-        """One of its functions, in a form that is traced once for the same shapes."""
+        """The method `name` under `jax.jit`, so that it is traced once for each set of shapes."""
         return self._jitted.setdefault(name, jax.jit(getattr(self, name), inline=True))
 
     def traced(self, name: str, *arguments: Any) -> Any:
@@ -91,14 +91,14 @@ class Functions:
 
 
 class ModelFunctions(Functions):
-    """What every method shares: a model's first weights, and its predictions."""
+    """Initialising a model and predicting with it. All methods on that model share these."""
 
     def __init__(self, model: Choice, stream: Stream) -> None:
         super().__init__(model, stream, model, bool(model.user_code()))
 
     @functools.cached_property
     def weights(self) -> Weights:
-        """Their shapes."""
+        """The shapes of the model's weights."""
         return eval_shape(self._init, self.config, 0, self.stream)
 
     def _init(self, model: Choice, seed: jax.Array, stream: Stream) -> Weights:
@@ -122,7 +122,7 @@ class ModelFunctions(Functions):
 
     @functools.cached_property
     def content(self) -> str:
-        """What a user's model computes, and the weights that it starts from."""
+        """A fingerprint of what a user's model computes, and of the weights that it starts from."""
         if self.text or is_eager():
             return "".join(self.config.user_code())
         shapes, ids = jax.eval_shape(named, self.weights), np.zeros((1, 2), np.int32)
@@ -143,11 +143,11 @@ class ModelFunctions(Functions):
 
     @property
     def frozen_bytes(self) -> int:
-        """What all of its runs on a device share."""
+        """The size of the frozen weights, which all of the model's runs on a device share."""
         return tree_bytes(frozen_in(self.stream))
 
     def activation_bytes(self, rows: int) -> int:
-        """What one gradient keeps of a forward pass over that many rows."""
+        """The size of the activations that a forward pass over `rows` rows saves for backprop."""
 
         def residuals(model: Choice, weights: Weights, stream: Stream) -> PyTree:
             batch, key = stream.store.inputs(jnp.full(rows, PADDING)), jax.random.key(0)
@@ -166,7 +166,7 @@ class ModelFunctions(Functions):
 
 
 class RunFunctions(Functions):
-    """Runs with the same functions share their programs and their cost."""
+    """Starting, advancing and serving a run. Runs that share these share programs and cost."""
 
     config: TracedConfig
 
@@ -192,7 +192,11 @@ class RunFunctions(Functions):
     def advance(
         self, own: tuple[TracedConfig, PyTree], state: Arrays, stream: Stream, shared: PyTree
     ) -> tuple[Arrays, Arrays]:
-        """Take a chunk of steps. It comes with any block of rows, as the run's own or shared."""
+        """Run one chunk of steps, and return the new state and a report.
+
+        The pair of the chunk and its block of streamed rows (or None) is `own[1]` if each run has
+        its own, and otherwise `shared`.
+        """
         config, (chunk, block) = own[0], own[1] or shared
         stream, whole = holding(stream, block) if block else stream, structured(self._state, state)
         with self._explaining():
@@ -209,7 +213,7 @@ class RunFunctions(Functions):
         return state, report | position_of(state)
 
     def blank_chunk(self, data: RunData) -> PyTree:
-        """A plan of no steps, in the shapes that any other has."""
+        """An empty chunk with the shapes of a real one, for tracing."""
         protocol, stream = self.config.build(self.stream.task), data.padded
         position = {name: np.zeros(x.shape, x.dtype) for name, x in position_of(self.state).items()}
         prepared = protocol.prepare(np.uint32(0), stream)
@@ -226,7 +230,7 @@ class RunFunctions(Functions):
     def predict(
         self, config: TracedConfig, served: Arrays, stream: Stream, ids: jax.Array, count: jax.Array
     ) -> Arrays:
-        """For a method with a `predict` of its own. The others share their model's programs."""
+        """Predict by the method's own `predict`. Other methods use `ModelFunctions.predict`."""
         trainer, weights = protocol_on(config, stream).trainer, structured(self.served, served)
         model = trainer.predictor(stream.task)
         found = predict_batches(model, weights, stream, ids, count, trainer.keeps_outputs)
@@ -280,7 +284,7 @@ class RunFunctions(Functions):
         }
 
     def content(self, data: RunData) -> str:
-        """What a user's code computes in these programs. Its name and its file do not count."""
+        """A fingerprint of what a user's code computes here, regardless of its name and file."""
         if self.text or is_eager():
             return "".join(code for choice in self.config.choices for code in choice.user_code())
         if "content" not in self._facts:
@@ -302,12 +306,14 @@ class RunFunctions(Functions):
     def cost(self) -> Cost:
         def flops(method: Method | None = None) -> float:
             own = protocol_on(self.config, self.stream).trainer
-            # The bare method, since none is charged for what a model adds to its predictions.
+            # Rebuild the plain method: a model's extras, such as a tuned threshold, are not counted
+            # in a method's cost.
             method = method or build_method(self.config.method)
             parts = (own.model, method, own.optimizer, self.stream)
             return flops_per_batch(*parts, own.batch_size)
 
-        # ER's cost is the same beside every method, so a user's method does not trace it again.
+        # ER's cost does not depend on the method. Cache it with the model where possible, so that
+        # it is not traced again for each user's method.
         optimizer = self.config.optimizer
         keeper = self if optimizer.user_code() else self.model
         of_er = f"ER's flops {optimizer.structure} {self.config.batch_size}"
@@ -324,7 +330,7 @@ class RunFunctions(Functions):
 
     @functools.cached_property
     def run_bytes(self) -> int:
-        """The state, two more copies of the weights, and the activations kept for one gradient."""
+        """One run's estimated memory: its state, two more copies of the weights, activations."""
         rows = self.rows_an_update
         activations = self.model.activation_bytes(min(rows, _TRACED_ROWS)) * max(
             rows / _TRACED_ROWS, 1
@@ -337,7 +343,7 @@ class RunFunctions(Functions):
 
 
 class FunctionCache:
-    """One job's functions. Those of bundled code are shared with the jobs before it."""
+    """Caches one job's `RunFunctions`. Those without user code are also shared between jobs."""
 
     def __init__(self) -> None:
         self._known: dict[Any, Any] = {}

@@ -1,4 +1,4 @@
-"""Several processes acting as one. With a single process, all of this is free."""
+"""Coordinating the processes of a multi-host job. With a single process, nothing is sent."""
 
 import json
 from collections.abc import Callable
@@ -70,12 +70,12 @@ def largest(*values: float) -> list[float]:
 
 
 def share_arrays(tree: PyTree) -> PyTree:
-    """The leader's NumPy arrays. The others give arrays of the same shapes."""
+    """Broadcast the leader's NumPy arrays. Other processes must pass arrays of the same shapes."""
     if alone():
         return tree
 
     def share(array: np.ndarray) -> np.ndarray:
-        # As bytes, since JAX would narrow float64.
+        # Send raw bytes, since JAX would narrow float64 to float32.
         raw = np.frombuffer(array.tobytes(), np.uint8)
         shared = multihost_utils.broadcast_one_to_all(raw) if raw.size else raw
         return np.array(shared, np.uint8).view(array.dtype).reshape(array.shape)
@@ -104,7 +104,7 @@ def from_leader(function: Callable[[], T]) -> T:
 def arrays_from_leader(
     function: Callable[[], tuple[dict[str, Any], T]],
 ) -> tuple[dict[str, Any], T]:
-    """`from_leader`, for a function that gives named arrays beside its JSON."""
+    """Like `from_leader`, for a function that returns named arrays as well as a JSON value."""
     if alone():
         return function()
     held: dict[str, Any] = {}

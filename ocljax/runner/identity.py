@@ -10,12 +10,12 @@ import optax
 from jax.extend.core import ClosedJaxpr, Jaxpr, Literal
 
 _ADDRESS = re.compile(r"0x[0-9a-f]+")
-# They hold the names of Python functions and files, which may change while the program does not.
+# These parameters hold names of functions and files, which can change while the program does not.
 _LABELS = ("name", "debug_info", "ctx_mesh")
 
 
 def program_fingerprint(*programs: Any) -> str:
-    """Of jaxprs, arrays and plain values."""
+    """Hash any mix of jaxprs, arrays and plain values."""
     digest = hashlib.sha256()
 
     def add(value: Any) -> None:

@@ -20,7 +20,7 @@ _LARGE_BYTES = 4_000_000
 
 
 class InitialModels:
-    """Holds f₀ for each seed, model and recipe."""
+    """Caches the initial model's weights (f₀) for each seed, model and recipe."""
 
     def __init__(self) -> None:
         self._held: dict[str, Arrays] = {}
@@ -47,7 +47,11 @@ class InitialModels:
 
 
 def _folder(spec: RunSpec) -> Path | None:
-    """A user's model may change without its file doing so, and hosts need not share a disk."""
+    """The cache folder for the run's initial weights, or None to keep them in memory.
+
+    Only large weights go to disk. A user's model never does, since it can change while its file
+    does not. Nor does a multi-host job's, since hosts need not share a disk.
+    """
     size = spec.functions.weight_bytes + spec.functions.model.frozen_bytes
     if size < _LARGE_BYTES or spec.config.model.user_code() or not hosts.alone():
         return None

@@ -1,4 +1,4 @@
-"""The devices that one program runs on: its arrays there, and the memory that they have."""
+"""The devices that one program runs on: placing arrays on them, and their memory limits."""
 
 import contextlib
 import functools
@@ -23,11 +23,13 @@ _SMALL_BYTES = 2**21
 
 @dataclass(frozen=True)
 class Layout:
-    """Every state has a leading axis of runs, even if there is only one.
+    """How a program's runs are laid out on devices.
+
+    Every state has a leading axis of runs, even if there is only one run.
 
     Attributes:
-        spread: What several devices divide among them: the runs, or one run's batches.
-        mapping: How one device works through its runs.
+        spread: What is sharded across several devices: the runs, or one run's batches.
+        mapping: Whether one device takes its runs together (`vmap`) or in turn (`map`).
     """
 
     devices: tuple[Any, ...]
@@ -44,7 +46,7 @@ class Layout:
 
     @property
     def lanes(self) -> int:
-        """The number of runs in a program is a multiple of this."""
+        """How many devices the runs are sharded over. A program's runs are a multiple of this."""
         return len(self.devices) if self.spread == "runs" else 1
 
     @property
@@ -58,7 +60,7 @@ class Layout:
         return NamedSharding(self.mesh, PartitionSpec("runs") if divided else PartitionSpec())
 
     def put(self, tree: PyTree, *, per_run: bool) -> PyTree:
-        """Place host arrays, which every process holds whole."""
+        """Put host arrays on the devices. Every process must hold the whole arrays."""
         sharding = self.sharding(per_run)
         if hosts.alone():
             return jax.device_put(tree, sharding)
@@ -68,18 +70,18 @@ class Layout:
         )
 
     def stack(self, runs: list[PyTree]) -> PyTree:
-        """Each run's numbers and host arrays as one tree on the devices."""
+        """Stack the runs' pytrees along a new leading axis, ready to pass to a program."""
 
         def stacked(*values: Any) -> np.ndarray:
             return np.array(values).astype(device_dtype(values[0]), copy=False)
 
         tree = jax.tree.map(stacked, *runs)
-        # A program takes small NumPy arrays sooner than `device_put` does.
+        # Passing small NumPy arrays straight to a program is faster than `device_put`.
         is_small = sum(leaf.nbytes for leaf in jax.tree.leaves(tree)) < _SMALL_BYTES
         return tree if is_small and self.is_one_cpu else self.put(tree, per_run=True)
 
     def fetch(self, arrays: dict[str, Any]) -> dict[str, np.ndarray]:
-        """Bring arrays whole to every host."""
+        """Copy the whole arrays from the devices to every host."""
         if not hosts.alone():
             return multihost_utils.process_allgather(arrays, tiled=True)
         if self.devices[0].platform == "cpu":
@@ -94,7 +96,7 @@ class Layout:
                 # Entering any mesh, even an empty one, makes JAX trace everything again.
                 if not self.batch_sharding:
                     return function(*pair, shared)
-                # A model that packs its rows must know how they are divided.
+                # A model that packs texts reads the mesh to learn how the batch is sharded.
                 with jax.sharding.use_abstract_mesh(self.mesh.abstract_mesh):
                     return function(*pair, shared)
 
@@ -136,7 +138,7 @@ class TooBigError(InputError):
 
 @contextlib.contextmanager
 def within(memory: int) -> Iterator[None]:
-    """Where a device runs out of memory, say what to lower."""
+    """Turn JAX's out-of-memory error into a `TooBigError` that says which settings to lower."""
     try:
         yield
     except jax.errors.JaxRuntimeError as error:

@@ -22,19 +22,20 @@ from ocljax.runner.spec import RunSpec
 from ocljax.storage.arrays import Arrays, filled, under
 
 _CHUNK_SECONDS = 0.5
-# On a CPU each call maps its working memory anew, which can cost a fifth of a deep model's step.
-# So slow steps share a call, for as long as a job can still stop within a scheduler's 30 s notice.
+# On a CPU each call maps its working memory anew, which can cost a fifth of a deep model's step. So
+# even slow steps are run several to a call, as long as the job can still stop within a scheduler's
+# 30 s notice.
 _FEW_STEPS, _SLOW_CHUNK_SECONDS = 8, 16
 
 
 @dataclass(frozen=True)
 class TrainedRun:
-    """A run that has got as far as it was asked to.
+    """A run that has been trained as far as was asked.
 
     Attributes:
-        served: With `snapshot.state`, only if they were asked for: the weights that predict.
-        compile_seconds: Its share of what the `shared_by` runs of its batch waited for programs.
-        was_stopped: A callback stopped it sooner. Its state is then of no use.
+        served: The weights that predict. Empty, as `snapshot.state` is, unless asked for.
+        compile_seconds: This run's share of the compile time of its batch of `shared_by` runs.
+        was_stopped: Whether a callback stopped the run early. Its state is then unusable.
     """
 
     spec: RunSpec
@@ -57,7 +58,7 @@ class HostLoop:
     """Trains the runs of one program on one data set.
 
     Attributes:
-        shares_plans: Whether each of its batches holds runs that read the same rows.
+        shares_plans: Whether the runs within each batch all read the same rows.
     """
 
     programs: Programs
@@ -75,7 +76,7 @@ class HostLoop:
         until: float,
         states: bool,
     ) -> list[TrainedRun]:
-        """One batch of runs, in `width` lanes. Copies of the last run fill those that are spare."""
+        """Train one batch of runs, padded to `width` with copies of the last run."""
         programs, recorder, compute = self.programs, self.recorder, specs[0].config.compute
         layout, lanes = programs.layout, specs + specs[-1:] * (width - len(specs))
         rows = list(map(self.planner.rows_of, lanes))
@@ -159,7 +160,7 @@ class HostLoop:
         log: Log,
         steps: int,
     ) -> tuple[Arrays, Arrays]:
-        """Plan a chunk and take it. The next is planned, and its rows read, while it runs."""
+        """Plan and run a chunk. While it runs, plan the next one and prefetch its rows."""
         room = self.programs.room(len(rows))
 
         def plan(positions: list[Position], budgets: list[int]) -> list[PyTree]:
@@ -192,7 +193,7 @@ class HostLoop:
 
 
 def _whole_state(programs: Programs, config: PyTree, begun: list[Arrays]) -> Arrays:
-    """The runs' states on the devices. What they do not hold comes from a fresh start."""
+    """Stack the runs' states on the devices, taking any missing arrays from a fresh start."""
     layout, shapes = programs.layout, programs.functions.state
     if all(
         s.keys() == shapes.keys() and all(s[k].shape == shapes[k].shape for k in s) for s in begun
@@ -215,7 +216,7 @@ def _wait(writing: Future | None) -> None:
 
 
 def paced(budget: int, seconds: float, updates: int) -> int:
-    """Aim at chunks long enough to hide the host, and short enough to stop promptly."""
+    """The next chunk's steps: enough to hide the host's overhead, few enough to stop promptly."""
     if seconds > (_SLOW_CHUNK_SECONDS if budget <= _FEW_STEPS else 4 * _CHUNK_SECONDS):
         return max(budget // 2, 1)
     # A chunk that ended early says nothing of how long a full one takes.

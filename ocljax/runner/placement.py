@@ -22,8 +22,8 @@ T = TypeVar("T")
 _MOST_RUNS_A_DEVICE = 256
 _SHARING = 8
 _WIDE_BYTES = 2**14  # A step gathers less than this in about a microsecond.
-_WEIGHTS_A_FEATURE = 16  # With more, the products take far longer than gathering does.
-_BUSY_ENOUGH = 0.85  # With fewer lanes in use, a deep model's batches are divided instead.
+_WEIGHTS_A_FEATURE = 16  # With more weights per feature, matrix products dwarf the gather.
+_BUSY_ENOUGH = 0.85  # Below this use of the devices, shard a deep model's batches, not its runs.
 _SURELY_TOO_BIG = 4  # The estimate is rough. Nearer the limit, the compiled program decides.
 
 
@@ -36,7 +36,7 @@ class Placement:
     threads: int
 
     def batches(self, specs: list[RunSpec]) -> list[list[RunSpec]]:
-        """Neighbours take as many steps as each other, and mostly on the same rows."""
+        """Split runs into batches, keeping together those with the same steps and rows."""
         if self.layout.is_one_cpu and specs[0].shares_rows:
             parts = grouped(specs, lambda spec: spec.rows_key)
         else:
@@ -57,7 +57,7 @@ def grouped(items: Iterable[T], key: Callable[[T], Hashable]) -> list[list[T]]:
 
 
 def program_groups(specs: Iterable[RunSpec]) -> list[list[RunSpec]]:
-    """Runs that can be mapped together."""
+    """Group the runs that can be mapped together in one compiled program."""
     return grouped(
         (spec for spec in specs if spec.has_program),
         lambda s: (
@@ -72,10 +72,10 @@ def program_groups(specs: Iterable[RunSpec]) -> list[list[RunSpec]]:
 
 
 def sharing_rows(specs: list[RunSpec]) -> list[RunSpec]:
-    """The same runs, of which some are marked to be mapped over rows that are gathered once.
+    """Return `specs`, with `shares_rows` set on runs to `vmap` over rows that are gathered once.
 
-    On a CPU that pays where rows are wide and the model does little with each, as a head does.
-    It is chosen from the full list of runs, so that a resumed job rounds in the same way.
+    On a CPU that pays where rows are wide and the model is as cheap as a head. The runs are chosen
+    from the full list, so that a resumed job has the same floating-point rounding.
     """
     marked = set[RunSpec]()
     for group in program_groups(specs):
@@ -91,7 +91,10 @@ def sharing_rows(specs: list[RunSpec]) -> list[RunSpec]:
 
 
 def schedule(specs: Iterable[RunSpec], of: int) -> list[list[Wave]]:
-    """For each data set, its waves in a job `of` so many runs. What cannot fit is refused."""
+    """Arrange the runs into waves for each data set, or raise if one cannot fit in memory.
+
+    `of` is the number of runs in the whole job.
+    """
     by_data = grouped(program_groups(specs), lambda group: group[0].data)
     return [_waves(groups, of) for groups in by_data]
 
@@ -109,7 +112,11 @@ def _waves(groups: list[list[RunSpec]], of: int) -> list[Wave]:
 
 
 def place(spec: RunSpec, runs: int, of: int, taken: int = 0) -> Placement:
-    """Fit `runs` runs like `spec` into the devices' memory, after `taken` devices if they can."""
+    """Choose devices, runs per batch and threads for `runs` runs like `spec`, within memory.
+
+    `of` is the number of runs in the whole job. Other groups are using the first `taken` devices,
+    which are avoided if possible.
+    """
     compute, is_small = spec.config.compute, spec.data.is_dense
     layout = _layout(spec, runs, of, taken)
     memory, data = (

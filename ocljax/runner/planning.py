@@ -16,7 +16,7 @@ _KEPT_CHUNKS, _KEPT_SEEDS = 128, 2
 
 
 class Rows(NamedTuple):
-    """What decides the rows of a run. `key` is equal for runs that read the same ones."""
+    """The inputs to a run's plan. `key` is equal for runs that read the same rows."""
 
     key: tuple
     protocol: Protocol
@@ -24,7 +24,7 @@ class Rows(NamedTuple):
 
 
 class Planner:
-    """For one program on one stream, with that many runs under way at once."""
+    """Plans and caches the chunks of one program on one stream, for `runs` concurrent runs."""
 
     def __init__(self, stream: Stream, runs: int) -> None:
         self._stream, self._rows = stream, MemoryCache(_KEPT_SEEDS)

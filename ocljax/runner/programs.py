@@ -1,4 +1,4 @@
-"""Compiling each program once: in this process, and on disk for the next."""
+"""Compiling each program once, with a cache in memory and one on disk for later processes."""
 
 import contextlib
 import dataclasses
@@ -35,7 +35,7 @@ from ocljax.storage.program_cache import remembered
 _MOST_PROGRAMS = 128
 _ROWS_A_CALL = 4096
 
-# The two sets of options for a CPU. Work that is done once needs no optimised code.
+# There are two sets of XLA options for a CPU. Work that is done once needs no optimised code.
 _ONCE = {
     "xla_backend_optimization_level": 0,
     "xla_cpu_use_fusion_emitters": False,
@@ -83,11 +83,11 @@ class Programs:
 
     @property
     def compile_seconds(self) -> float:
-        """What this thread has spent tracing and compiling, or waiting for one that was."""
+        """The time this thread has spent tracing and compiling, or waiting for another to."""
         return getattr(self._clock, "seconds", 0.0)
 
     def _options(self, rows: int | None = None) -> dict[str, Any]:
-        """For a loop whose steps take that many rows, or else for work that is done once."""
+        """XLA's options for a loop with `rows` rows a step, or for one-off work if it is None."""
         if self.layout.devices[0].platform != "cpu":
             return {}
         if rows is None or jax.config.values["jax_disable_most_optimizations"]:
@@ -96,7 +96,7 @@ class Programs:
         return _SMALL_STEPS if is_small else {}
 
     def room(self, runs: int) -> int:
-        """The most steps in a chunk of that many runs. A streamed one must fit in a block."""
+        """The most steps in a chunk of `runs` runs. Streamed rows must fit in one block."""
         if not self._blocks:
             return self.functions.room
         rows = runs // self.layout.lanes * self.functions.rows_a_step
@@ -106,13 +106,13 @@ class Programs:
         return self._call(self.functions.model, "init", self._options(), model, {"seed": seeds})
 
     def start(self, config: PyTree, weights: Arrays) -> Arrays:
-        # Such a method may pass over period 0 as it starts.
+        # A method with `predict` or `payload` may loop over period 0 as it starts.
         loops = self.functions.method.predict or self.functions.method.payload
         options = self._options(self.functions.rows_an_update if loops else None)
         return self._call(self.functions, "start", options, config, weights)
 
     def advance(self, config: PyTree, state: Arrays, chunks: list[PyTree]) -> tuple[Arrays, Arrays]:
-        """Start one chunk for all the runs, or one for each. The old state's memory is reused."""
+        """Launch one chunk shared by all runs, or one for each. `state` is donated."""
         is_shared, stream, block = len(chunks) == 1, self._stream, None
         if self._blocks and self.functions.plans_every_read:
             stream, block = holding(stream, Block(None, None)), self._blocks.block(_ids_in(chunks))
@@ -139,7 +139,7 @@ class Programs:
         return self._call(self.functions, "serve", self._options(), config, state)
 
     def score(self, config: PyTree, state: Arrays, ids: np.ndarray) -> np.ndarray:
-        """What the runs predict now, by the method's own rule if it has one."""
+        """The runs' current predictions for `ids`, by the method's own `predict` if it has one."""
         if self.functions.method.predict:
             return self._predict(self.functions, config, self.serve(config, state), ids)
         return self.predict(config.model, self.serve(config, state), ids)
@@ -150,7 +150,7 @@ class Programs:
     def _predict(
         self, functions: Functions, model: PyTree, weights: Arrays, ids: np.ndarray
     ) -> np.ndarray:
-        """Any number of rows, in calls of one size that compute only the batches they need."""
+        """Predict any number of rows, in fixed-size calls that skip batches of pure padding."""
         size = SCORING_BATCHES * self.functions.config.batch_size
         room = max(_ROWS_A_CALL // size, 1) * size
         room = min(room, self._blocks.fitting(size) * size) if self._blocks else room
@@ -178,7 +178,7 @@ class Programs:
         *more: Any,
         on: Stream | None = None,
     ) -> Any:
-        """`functions.name(fixed, state, stream, *more)`, mapped over the first two."""
+        """Call `functions.<name>(fixed, state, stream, *more)`, mapped over `fixed`, `state`."""
         stream = on or self._stream
         if is_debugging():
             return _run_by_run(functions.once(name), fixed, state, stream, *more)
@@ -239,12 +239,13 @@ class Programs:
         def by_content() -> Any:
             """A user's code is traced in every job, and compiled only if the trace is new."""
             code = (lowered := lower()).as_text()
-            if "callback" in code:  # The text does not say which Python function that calls.
+            if "callback" in code:  # The lowered text does not identify the callback's function.
                 return compile_once(lowered)
             content = (hashlib.sha256(code.encode()).digest(), str(shapes), str(lowered.out_tree))
             return cache.get((*content, layout, str(options)), lambda: compile_once(lowered))
 
-        # A program that reads streamed rows holds on to them, so it must go when they do.
+        # A program that calls back for streamed rows holds a reference to them. Cache it on the
+        # rows, so that both are freed together.
         cache = _resident
         if calls_back:
             cache = store.x.__dict__.setdefault("programs", MemoryCache(_MOST_PROGRAMS))
@@ -257,7 +258,7 @@ class Programs:
 
 
 def _run_by_run(function: Callable, fixed: PyTree, state: Arrays, *shared: PyTree) -> PyTree:
-    """Without mapping or compiling ahead, so that JAX's debugging flags can do their work."""
+    """Call `function` on each run in a Python loop, so that JAX's debugging flags work."""
     own, shared = jax.tree.map(jnp.asarray, ((fixed, state), shared))
     runs = range(len(next(iter(state.values()))))
     each = [function(*jax.tree.map(itemgetter(run), own), *shared) for run in runs]
@@ -271,7 +272,7 @@ def _ids_in(chunks: list[PyTree]) -> np.ndarray:
 
 @contextlib.contextmanager
 def _announced(purpose: str) -> Iterator[None]:
-    """Say what is being compiled, unless a cache answers at once."""
+    """Log what is being compiled, unless it finishes quickly, as on a cache hit."""
     notice = threading.Timer(_PATIENCE_SECONDS, _log.info, ("Compiling %s.", purpose))
     notice.start()
     try:
@@ -281,7 +282,7 @@ def _announced(purpose: str) -> Iterator[None]:
 
 
 def _exported(function: Callable, shapes: PyTree, text: str) -> Callable:
-    """`function` as it was traced, by this process or an earlier one."""
+    """`function` through `jax.export`, with its trace cached on disk under the key `text`."""
 
     def trace() -> bytes:
         return bytes(jax.export.export(jax.jit(function))(*shapes).serialize())
@@ -313,7 +314,7 @@ def unoptimised(function: Callable[..., Any]) -> Any:
 
 @functools.cache
 def _supported(options: tuple[tuple[str, Any], ...]) -> dict[str, Any]:
-    """XLA renames its options now and then, and only speed depends on these."""
+    """The options that this XLA accepts. It renames them at times, and they affect only speed."""
     try:
         jax.jit(lambda: 0).lower().compile(compiler_options=dict(options))
     except jax.errors.JaxRuntimeError:

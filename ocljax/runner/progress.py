@@ -52,7 +52,7 @@ class Interrupted(KeyboardInterrupt):
 
 
 class Watcher:
-    """Keeps a job's callback informed.
+    """Reports a job's progress to its callback, and holds the flag that stops the job.
 
     Attributes:
         stop: Set it to have every run save and raise `Interrupted`.
@@ -65,7 +65,7 @@ class Watcher:
         self.is_watched = any(hosts.largest(callback is not None))
 
     def report(self, **fields: Any) -> bool:
-        """Takes fields of `Progress`. Returns whether the callback asks for that run to stop."""
+        """Call the callback with `Progress(**fields)`. Returns whether it stops that run."""
         if not self._callback:
             return False
         with self._lock:
@@ -93,7 +93,7 @@ class Watcher:
 
 @contextlib.contextmanager
 def stop_on_signal(stop: threading.Event) -> Iterator[None]:
-    """The first signal sets `stop`. A second acts as it would have without this."""
+    """Set `stop` on the first SIGINT or SIGTERM. A second signal goes to the previous handler."""
     if threading.current_thread() is not threading.main_thread():
         yield
         return

@@ -1,4 +1,4 @@
-"""A finished run's log as a result."""
+"""Turning a finished run's log into a `Result`."""
 
 import dataclasses
 import functools
@@ -27,7 +27,7 @@ _FIRST_UPDATES = 3
 
 
 def make_result(trained: TrainedRun, job_seconds: tuple[float, float] | None = None) -> Result:
-    """`job_seconds` is the time spent compiling and in all, if not just this run's share."""
+    """Build a run's `Result`. `job_seconds`, as (compile, total), replaces the run's own times."""
     spec, log, shared_by = trained.spec, trained.snapshot.log, trained.shared_by
     config, dataset, updates = spec.config, spec.data.dataset, int(log["updates"])
     summary = trained.recorder.summarize(log, trained.prepared["feedback"])
@@ -104,7 +104,7 @@ def make_result(trained: TrainedRun, job_seconds: tuple[float, float] | None = N
 
 
 def _likely_cause(spec: RunSpec, diverged_at: int) -> str:
-    """A run whose initial model diverged has done so after 0 updates."""
+    """Advice for a run that diverged. `diverged_at` is 0 if its initial model diverged."""
     if wild := spec.data.dataset.wild_values:
         return f"The likely cause is in the data. {wild[0]}"
     if spec.traced.has_user_code and diverged_at <= _FIRST_UPDATES:
@@ -116,7 +116,7 @@ def _likely_cause(spec: RunSpec, diverged_at: int) -> str:
 
 
 def _slices(trained: TrainedRun) -> dict[str, dict[str, float | None]]:
-    """The online score over all the rows that have each value."""
+    """For each column in `slices`, the online score of the rows with each of its values."""
     online, found = trained.recorder.online(trained.snapshot.log), {}
     for column in trained.spec.config.slices:
         values, codes = trained.spec.data.column(column)
@@ -130,7 +130,7 @@ def _slices(trained: TrainedRun) -> dict[str, dict[str, float | None]]:
 
 
 def _intervals(trained: TrainedRun, coverage: float) -> tuple[np.ndarray, dict[str, float]]:
-    """`low` and `high` for each online prediction, and their scores."""
+    """The interval around each online prediction, and the intervals' coverage and mean width."""
     spec, online = trained.spec, trained.recorder.online(trained.snapshot.log)
     y = spec.data.dataset.y
     predicted = np.full(len(y), np.nan)

@@ -34,7 +34,7 @@ _LEAST_PROBABILITY = 1e-300  # So that its logarithm is finite.
 
 
 class RetrainSpec(RunSpec):
-    """Its data, its revealed labels and its scoring are those of a frozen network's run."""
+    """An estimator's run. Its data, revealed labels and scoring are those of an `fbo` run."""
 
     has_program = False
 
@@ -70,7 +70,7 @@ class RetrainSpec(RunSpec):
 
 
 def retrain_spec(resolver: Resolver, config: Config, data: RunData | None) -> RetrainSpec:
-    """What the method's entry names in place of the usual way."""
+    """Build the spec of a `retrain` run. `Resolver.spec` finds this through the method's entry."""
     if config.protocol.entry.by_period and config.protocol["memory"]:
         raise InputError("retrain keeps whole periods. Remove protocol.memory; use method.window.")
     if not config.protocol.entry.by_period:
@@ -138,7 +138,7 @@ def _wrong_task(spec: RunSpec) -> InputError:
 
 
 class _RetrainRecorder(PDSRecorder):
-    """An estimator need not choose its likeliest class, so its choice follows its logits."""
+    """Records the predicted class in a column after the logits, as it need not be their argmax."""
 
     def blank_predictions(self, runs: int, rows: int) -> np.ndarray:
         if self.scoring.keeps_outputs:
@@ -153,7 +153,7 @@ class _RetrainRecorder(PDSRecorder):
 
 
 def _refit(spec: RetrainSpec, watcher: Watcher) -> TrainedRun:
-    """Carry out the run. Each period is charged the fit that serves it."""
+    """Refit and score the estimator in each period. A fit's time counts for the period served."""
     config, data, stream = spec.config, spec.data, spec.data.host
     on_rows = functools.partial(watcher.report_features, spec)
     x = cached_features(data.frozen, data.dataset, on_rows) if data.frozen else data.dataset.x
@@ -167,7 +167,7 @@ def _refit(spec: RetrainSpec, watcher: Watcher) -> TrainedRun:
             raise Interrupted
         first = max(period - (config.method["window"] or period), 0)
         ids = revealed[offsets[first] : offsets[period]]
-        # With no new label, the last fit stands.
+        # If no label has arrived since the last fit, keep that fit.
         is_due = period == 1 or offsets[period] > offsets[period - 1]
         try:
             began = time.perf_counter()
@@ -199,7 +199,7 @@ def _refit(spec: RetrainSpec, watcher: Watcher) -> TrainedRun:
 
 
 def _frame_rows(x: Any) -> Callable[[np.ndarray], Any]:
-    """From `TabularRows`: a function from ids to a data frame, in the form that trees read best."""
+    """Return a function from ids to a data frame of `TabularRows` `x`, encoded for tree models."""
     import pandas as pd
 
     columns: dict[str, Any] = {f"category_{n}": pd.Categorical(c) for n, c in enumerate(x.codes.T)}
@@ -219,13 +219,13 @@ def _frame_rows(x: Any) -> Callable[[np.ndarray], Any]:
 def _fitted(
     spec: RetrainSpec, x: np.ndarray, ids: np.ndarray
 ) -> Callable[[np.ndarray], np.ndarray]:
-    """A function from rows to their predictions, in the form that the recorder takes."""
+    """Fit a new estimator, and return a function that predicts rows in the recorder's format."""
     estimator, stream, y = spec.estimator(), spec.data.host, spec.data.y[ids]
     weights = spec.data.dataset.weights
     weighted = {} if weights is None else {"sample_weight": weights[ids]}
 
     def ask(what: str, rows: np.ndarray) -> np.ndarray:
-        with warnings.catch_warnings():  # LightGBM names the columns itself, and then misses them.
+        with warnings.catch_warnings():  # LightGBM warns about feature names that it made up.
             warnings.filterwarnings("ignore", "X does not have valid feature names")
             answer = np.asarray(getattr(estimator, what)(rows), float).reshape(len(rows), -1)
         if not np.isfinite(answer).all():

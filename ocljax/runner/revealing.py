@@ -1,4 +1,4 @@
-"""A run's own view of its data, which follows from the labels that it is shown, and from when."""
+"""Adapting a data set to one run, according to which labels the run is shown and when."""
 
 import dataclasses
 from collections.abc import Callable
@@ -19,7 +19,7 @@ from ocljax.streams.arrival import NEVER, by_period, released, settled
 
 
 class Views:
-    """Runs that are shown the same get the same `RunData`, and so can share a program."""
+    """Caches each run's view of the data. Equal views are one `RunData`, and so share a program."""
 
     def __init__(self) -> None:
         self._views: dict[tuple[Any, ...], RunData] = {}
@@ -57,7 +57,7 @@ class Views:
 
 
 def _with_ties_waiting(config: Config, data: RunData) -> RunData:
-    """A label waits until every row of its time has been predicted."""
+    """Delay each label until every row with the same timestamp has been predicted."""
     stream, size, delay = data.host, config.batch_size, config.protocol["label_delay"]
     assert data.dataset.moments is not None
     moments = data.dataset.moments[ids := stream.train.rows(1, stream.train.count)]
@@ -69,12 +69,18 @@ def _with_ties_waiting(config: Config, data: RunData) -> RunData:
 
 
 def _takes_labels_at_once(config: Config) -> bool:
-    """An estimator, whose data is `fbo`'s, is refitted on all that is known, and never waits."""
+    """Whether labels are used as they arrive, with no wait for more of their period (`settled`).
+
+    An estimator is refitted on all known labels and never waits. Its view is built as `fbo`'s.
+    """
     return config.method.name == "fbo" or not config.delay_column
 
 
 def _with_late_labels(config: Config, data: RunData) -> RunData:
-    """Under OCL-PDS. Rows of period 0 whose labels come later are kept from the first model."""
+    """Schedule late labels and reused held-out rows under OCL-PDS.
+
+    Rows of period 0 whose labels come later are left out of the initial model's training.
+    """
     dataset, split, protocol = data.dataset, data.dataset.split, config.protocol
     own, due = own_periods(dataset), periods_due(dataset, protocol["label_delay"])
     if not _takes_labels_at_once(config):
@@ -114,7 +120,7 @@ def _as_counts(config: Config, data: RunData) -> RunData:
 
 
 def _with_bounded_targets(config: Config, data: RunData) -> RunData:
-    """Only labels that have been revealed have a say in what is wild."""
+    """Clip outliers among the training targets, judging by the revealed labels only."""
     from ocljax.data.encode.wild import bounded_targets  # Imported late, since it loads Arrow.
 
     y, first, feedback = data.dataset.y, data.dataset.split.initial, _feedback(config, data)
@@ -141,7 +147,8 @@ def _with_history(config: Config, data: RunData) -> RunData:
         np.append(0, first.cumsum())[counts[labelled[first]]],
         task=stream.task,
         scaling=(stream.target_mean.item(), stream.target_scale.item()),
-        # Between tasks the last label gives the task away, and a test set has no last label.
+        # In a task scenario the previous label leaks the task, and a test set has no previous
+        # label.
         reads_labels=config.model["history"] and not dataset.split.tasks,
         in_real_time=not by_period,
     )
@@ -153,7 +160,7 @@ def _with_history(config: Config, data: RunData) -> RunData:
 
 
 def label_arrivals(config: Config, data: RunData) -> tuple[np.ndarray, np.ndarray]:
-    """The labelled rows as they arrive, and for each row how many had when it was predicted."""
+    """Ids in the order their labels arrive, and how many labels each row's prediction could see."""
     labelled, counts = (_by_period if config.protocol.entry.by_period else _by_batch)(config, data)
     if (weights := data.dataset.weights) is None:
         return labelled, counts
@@ -190,19 +197,19 @@ def _by_batch(config: Config, data: RunData) -> tuple[np.ndarray, np.ndarray]:
     def batches_before(rows: np.ndarray) -> np.ndarray:
         return np.maximum(np.arange(len(rows)) // size - delay, 0)
 
-    # The warm-up's labels are all there when the stream begins. Its own rows get them as late as
-    # the stream's would, so that the initial model learns what they will be worth.
+    # All warm-up labels are known when the stream begins. But warm-up rows see them with the
+    # stream's delay, so that the initial model learns how useful a delayed label history is.
     known = stream.store.known[warmup]
     early = np.append(0, known.cumsum())[batches_before(warmup) * size]
     counts = np.append(early, known.sum() + offsets[batches_before(later)])
-    # A held-out row gets the label history of the next training row. One that is trained on from
-    # the start must hear nothing of the stream.
+    # A held-out row gets the label history of the next training row. A row of the regression set is
+    # trained on from the start, so its history must hold no label from the stream.
     places = np.minimum(rows.searchsorted(np.arange(len(data.dataset.y))), len(rows) - 1)
     protected = stream.regression.rows(0)
     places[protected] = np.minimum(places[protected], len(warmup))
     places[rows] = np.arange(len(rows))
     labelled, counts = np.concatenate([warmup[known], arriving]), counts[places]
     if (moments := data.dataset.moments) is not None:
-        # Rows of the warm-up, and held-out ones, must not hear of their own time either.
+        # Warm-up and held-out rows must not see labels with their own timestamp either.
         counts = np.minimum(counts, np.maximum.accumulate(moments[labelled]).searchsorted(moments))
     return labelled, counts

@@ -36,7 +36,7 @@ class Runner:
 
     Attributes:
         compile_seconds: The time that tracing and compiling have taken, summed over threads.
-        snapshots: Where its unfinished runs wait.
+        snapshots: The saved states of unfinished runs.
     """
 
     def __init__(
@@ -57,10 +57,10 @@ class Runner:
         *,
         states: bool = False,
     ) -> Iterator[TrainedRun]:
-        """Take runs to the share `until` of their stream, and give each as it gets there.
+        """Train runs up to the fraction `until` of their stream, and yield each as it gets there.
 
-        A run begins from its snapshot in `start`, or else from the one that is kept, or else from
-        its initial model, which is trained first if need be.
+        A run begins from its snapshot in `start`, or else from one in `self.snapshots`, or else
+        from its initial model, which is trained first if need be.
 
         Args:
             states: Whether to bring their states back from the devices, as well as their logs.
@@ -77,7 +77,7 @@ class Runner:
                 same_data[0].data.release()
 
     def predict(self, spec: RunSpec, weights: Arrays, ids: np.ndarray) -> Scored:
-        """The rows' predictions beside the truth."""
+        """Predict the rows `ids` with `weights`, and pair the predictions with their targets."""
         loop = self._loop_for([[spec]], place(spec, 1, self.watcher.runs))
         model, weights = loop.programs.layout.stack([(spec.traced.model, weights)])
         predicted = loop.programs.predict(model, weights, ids)[0]
@@ -100,7 +100,7 @@ class Runner:
         """Divide each group into batches, and run as many at once as the devices have room for."""
         tasks = []
         for specs, placement in wave:
-            # Runs that go on from a snapshot are mostly in step with each other.
+            # Batch resumed runs apart from new ones, since they are mostly at the same step.
             parts = grouped(specs, lambda spec: spec in self.snapshots)
             batches = [batch for part in parts for batch in placement.batches(part)]
             loop = self._loop_for(batches, placement)
@@ -140,7 +140,7 @@ class Runner:
         size: int,
         specs: list[RunSpec],
     ) -> list[TrainedRun]:
-        """Runs that are in step share a program. If that does not fit, they are halved."""
+        """Train runs that are at the same step together, halving a batch that does not fit."""
         if self.watcher.stop.is_set() and hosts.alone():
             raise Interrupted
         programs, trained = loop.programs, []
@@ -161,7 +161,7 @@ class Runner:
                     width = ceil_div(size, lanes) * lanes
                     trained += loop.train(batch, waiting, width, until, states)
             except TooBigError:
-                # A host that runs out on the way cannot tell the others to halve too.
+                # A host that runs out of memory mid-run cannot tell the others to halve too.
                 if size <= lanes or not (hosts.alone() or waiting[batch[0]].state):
                     raise
                 waiting |= beginnings([spec for spec in batch if not waiting[spec].state])
@@ -173,7 +173,7 @@ class Runner:
         return [dataclasses.replace(t, compile_seconds=compiled / len(specs)) for t in trained]
 
     def _beginning(self, loop: HostLoop, spec: RunSpec, snapshot: Snapshot | None) -> Snapshot:
-        """Where a run goes on from, with a whole log that has a leading axis."""
+        """The snapshot that a run starts from, with a complete log that has an axis of runs."""
         if (snapshot := snapshot or self.snapshots.get(spec)) is None:
             is_trained = spec.starts_trained
             weights = self._initial.get(spec) if is_trained else self._random(loop.programs, spec)

@@ -31,7 +31,8 @@ class Halving:
 
     Attributes:
         keep: The share of the settings that goes on from each decision.
-        first: The share of the stream before the first one. Each later one is 1/`keep` as far.
+        first: The share of the stream before the first decision. Each later decision comes 1/`keep`
+            times as far into the stream.
     """
 
     keep: Between = 0.5
@@ -52,10 +53,11 @@ def read_search(raw: Any) -> Halving | None:
 
 @dataclass(frozen=True)
 class Bracket:
-    """Runs whose scores can be compared, and the shares of the stream at which they are.
+    """Runs that compete, and the fractions of the stream (`shares`) at which they are compared.
 
     Attributes:
-        is_blind: Whether the stream's rest must have no say, even in which runs are finished.
+        is_blind: Whether `select_on` hides the rest of the stream. Scores from there must then
+            affect nothing, not even which runs are finished.
     """
 
     specs: list[RunSpec]
@@ -65,7 +67,7 @@ class Bracket:
 
 
 def brackets(specs: Sequence[RunSpec], search: Halving, select_on: float | None) -> list[Bracket]:
-    """The frozen model, estimators and the oracle take no part: they are there to measure by."""
+    """Group runs into brackets, leaving out baselines: the frozen model, estimators, the oracle."""
     rivals = [spec for spec in specs if spec.functions.method.steps and not spec.config.is_oracle]
     groups = grouped(
         rivals, lambda p: (p.config.protocol.name, p.config.metric, p.config.data.text)
@@ -77,7 +79,10 @@ def brackets(specs: Sequence[RunSpec], search: Halving, select_on: float | None)
 
 
 def _shares(specs: list[RunSpec], search: Halving, select_on: float | None) -> list[float]:
-    """Whole periods or batches apart, and none so early that only the initial model is scored."""
+    """The fractions of the stream at which to drop the worse settings.
+
+    They fall on whole periods or batches, and none so early that only the initial model is scored.
+    """
     if by_period := specs[0].config.protocol.entry.by_period:
         length, unit = specs[0].data.host.periods, "periods after the first"
     else:
@@ -109,8 +114,8 @@ def halve(
     """Carry out the bracket's runs, and hand each one's result to `finish`.
 
     Args:
-        stored: The results of earlier jobs. A stopped one stands for as long as it loses again.
-            In a blind bracket a finished one has to win each round, as any other.
+        stored: The results of earlier jobs. A stopped run's result is reused if the run loses the
+            same round again. In a blind bracket even a finished run has to win each round.
     """
     alive, scores = bracket.specs, {spec.id: dict[str, float | None]() for spec in bracket.specs}
 
@@ -172,7 +177,7 @@ def halve(
 
 
 def _went_on(result: Result, name: str) -> bool:
-    """Whether an earlier job took it beyond the share of that name."""
+    """Whether an earlier job trained this run beyond the decision called `name`."""
     return result.status != "stopped" or list((result.search or {})["scores"])[-1] != name
 
 

@@ -1,4 +1,4 @@
-"""Where unfinished runs wait: in memory between a search's decisions, and in checkpoints."""
+"""The states of unfinished runs: in memory between a search's rounds, and in checkpoints."""
 
 import contextlib
 import dataclasses
@@ -23,7 +23,7 @@ _PAUSED_BYTES = 2**28
 
 @dataclass(frozen=True)
 class Snapshot:
-    """One run at one moment, on the host. To start from, it needs only the trained weights."""
+    """A run's state and log on the host. The trained weights alone are enough to start a run."""
 
     state: Arrays
     log: Log = dataclasses.field(default_factory=dict)
@@ -31,7 +31,7 @@ class Snapshot:
 
 
 class Snapshots:
-    """Those of one job. Only the leading host has `checkpoints`.
+    """Stores the snapshots of one job. Only the leading host has `checkpoints`.
 
     Attributes:
         are_saved: Whether the job keeps checkpoints.
@@ -55,12 +55,12 @@ class Snapshots:
             return self._paused.get(spec.id)
         checkpoints: Any = self._checkpoints
         arrays, notes = hosts.arrays_from_leader(lambda: checkpoints.load(spec.checkpoint_id))
-        # Format 1 also held the fields that are prepared anew.
+        # Drop the extra fields of a format 1 checkpoint, which are now recomputed.
         state = {k: x for k, x in under("state/", arrays).items() if k in spec.functions.state}
         return Snapshot(state, under("log/", arrays), tuple(notes))
 
     def put(self, spec: RunSpec, snapshot: Snapshot) -> None:
-        """Keep a run's state, to go on from. Large ones wait on disk."""
+        """Keep a run's snapshot for resuming later. If memory is short, it goes to disk."""
         size = tree_bytes((snapshot.state, snapshot.log))
         self._forget(spec)
         if fits := size <= self._room:
@@ -72,7 +72,7 @@ class Snapshots:
                 self._checkpoints.save(spec.checkpoint_id, _stored(snapshot.state, snapshot.log))
 
     def discard(self, spec: RunSpec) -> None:
-        """Drop what is kept of a run that will not go on."""
+        """Delete the snapshot and checkpoint of a run that will not be resumed."""
         self._forget(spec)
         self._on_disk.discard(spec.checkpoint_id)
         if self._checkpoints:

@@ -48,7 +48,7 @@ class RunSpec:
     cache: FunctionCache
     is_initial: bool = False
     shares_rows: bool = False  # See `sharing_rows`.
-    stored_id: str | None = None  # What an earlier version called it, in its output folder.
+    stored_id: str | None = None  # Its id in an output folder from an earlier version.
     has_program: ClassVar[bool] = True
 
     @functools.cached_property
@@ -61,7 +61,7 @@ class RunSpec:
         return build_method(self.traced.method).demand, self.traced.protocol.text, self.config.seed
 
     def train_on_host(self, watcher: Any) -> Any:
-        """For a run without a program."""
+        """Train a run that has no compiled program, such as an estimator's."""
         raise NotImplementedError
 
     @property
@@ -70,7 +70,7 @@ class RunSpec:
 
     @functools.cached_property
     def initial(self) -> "RunSpec":
-        """The training of the model that this run starts from."""
+        """The spec for training the initial model that this run starts from."""
         traced = initial_config(self.config, self.data.dataset.classes)
         return RunSpec(self.config, self.data, traced, self.cache, is_initial=True)
 
@@ -80,7 +80,7 @@ class RunSpec:
 
     @property
     def by_names(self) -> dict[str, Any]:
-        """The run as its config names it.
+        """The settings that identify the run, with a user's code identified by its source file.
 
         A file may move, so its content stands for its path. Defaults are left out, so that a
         setting added in a later version does not orphan what was stored before it.
@@ -108,7 +108,10 @@ class RunSpec:
 
     @property
     def _pays_for_observing(self) -> bool:
-        """Version 0.1 left `observe` out of a measured complexity, so these runs have new ids."""
+        """Whether the run's complexity is measured, and includes the method's `observe`.
+
+        Version 0.1 left `observe` out of the measurement, so these runs need new ids.
+        """
         asked = self.config.protocol.get("complexity")
         is_measured = asked == "measured" or (
             asked == "published" and not published_complexity(self.config.method)
@@ -124,7 +127,7 @@ class RunSpec:
 
     @property
     def description(self) -> dict[str, Any]:
-        """All that decides the scores: `by_names`, with a user's code and weights by content."""
+        """What the run's id hashes: `by_names`, with a user's code and weights by `content`."""
         return self.by_names | ({"code": [self.content]} if self.content else {})
 
     @property
@@ -135,12 +138,12 @@ class RunSpec:
 
     @property
     def python_content(self) -> str:
-        """Of the user's code that runs on the host."""
+        """A fingerprint of the user's code that runs on the host, such as a metric."""
         return getattr(self.config.metric, "content", "")
 
     @functools.cached_property
     def traced_content(self) -> str:
-        """Of what the user's code computes, and of local weights."""
+        """A fingerprint of what the user's traced code computes, and of local weights."""
         config, initial = self.config, self.initial.traced if self.starts_trained else None
         # What is saved must not change a run's id.
         traced = [dataclasses.replace(self.traced, keeps_outputs=False), initial]
@@ -148,7 +151,8 @@ class RunSpec:
         parts = [self.cache.get(each, self.data).content(self.data) for each in own]
         # Add the rows that the method asks for, since its traced program does not show them.
         parts += [build_method(each.method).demand for each in own]
-        # A default can be edited too, or be bound by `functools.partial`.
+        # Add traced settings even at their defaults, which a user can edit or bind with
+        # `functools.partial`.
         parts += [_values(choice) for each in own for choice in each.choices if choice.user_code()]
         parts += [weights_identity(config.model), getattr(config.metric, "answers", "")]
         return fingerprint_of(*parts, *config.data.user_code()) if any(parts) else ""
@@ -182,7 +186,7 @@ class RunSpec:
 
     @property
     def checkpoint_id(self) -> str:
-        """A run that keeps more of its predictions cannot go on from one that kept less."""
+        """`id` plus which predictions are kept, as a run cannot resume from one that kept less."""
         kept = "-outputs" if self.traced.keeps_outputs else "-rows" * self.keeps_rows
         return self.id + kept
 
@@ -205,7 +209,7 @@ class RunSpec:
 
     @functools.cached_property
     def start_id(self) -> str:
-        """Runs with the same one start from the same weights."""
+        """The id of the starting weights. Runs with the same id share them."""
         return self._start_id(self.starts_trained)
 
     def _start_id(self, trained: bool) -> str:
@@ -238,7 +242,7 @@ class RunSpec:
 
 
 class Resolver:
-    """Makes the specs of one job. They share their data, and what tracing has found."""
+    """Makes the specs of one job, which share loaded data and traced functions."""
 
     def __init__(self) -> None:
         self._data, self._cache = DataCache(), FunctionCache()
@@ -294,7 +298,7 @@ class Resolver:
 
 
 def make_spec(config: Config, data: RunData | None = None) -> RunSpec:
-    """By default, on the data that the config names."""
+    """Build the spec of one run, on `data` or else on the data that the config names."""
     return Resolver().spec(config, data)
 
 
@@ -314,7 +318,7 @@ def _check_method_suits(config: Config) -> None:
 
 
 def _check_batch_sizes(config: Config, rows: int) -> None:
-    """Padding takes memory as rows do."""
+    """Refuse a batch size far beyond the data's size, since padding takes memory as rows do."""
     sizes = {"batch_size": config.batch_size, "initial.batch_size": config.initial.batch_size}
     for name, size in sizes.items():
         if size > max(rows, limits.BATCH_ROWS):
@@ -325,7 +329,7 @@ def _check_batch_sizes(config: Config, rows: int) -> None:
 
 
 def _resolved_sections(config: Config, data: RunData) -> tuple[dict[str, Any], tuple[str, ...]]:
-    """The config's sections, with what was left open as the data decided it; and notes on that."""
+    """The metric, data and protocol with the values that the data decides, and notes on guesses."""
     decided, (metric, notes) = plain(data.dataset.resolved), metric_on(config, data.dataset)
     if (positive := getattr(metric, "positive", None)) is not None and data.dataset.classes:
         decided["positive"] = data.dataset.classes[positive]
@@ -336,7 +340,7 @@ def _resolved_sections(config: Config, data: RunData) -> tuple[dict[str, Any], t
 
 
 def _notes(config: Config, data: RunData) -> tuple[str, ...]:
-    """On defaults that may not suit this data."""
+    """Warnings about defaults that may not suit this data."""
     dataset, notes = data.dataset, []
     if str(config.metric) == "accuracy" and (warning := data.imbalance):
         notes.append(warning)
@@ -346,5 +350,5 @@ def _notes(config: Config, data: RunData) -> tuple[str, ...]:
 
 
 def _values(choice: Choice) -> str:
-    """Its traced settings, which its program does not show."""
+    """The values of a choice's traced settings, which its traced program does not contain."""
     return str(choice.leaves)

@@ -1,4 +1,4 @@
-"""Bringing a plan's streamed rows to the devices as a block, while they work on the one before."""
+"""Sending a chunk's streamed rows to the devices as one block, while the previous chunk runs."""
 
 import dataclasses
 import threading
@@ -21,7 +21,7 @@ _NO_ROW = np.iinfo(np.int32).max  # Pads a block's ids, and sorts after all real
 
 
 class Block(NamedTuple):
-    """Some rows, in the order of their ids."""
+    """The input rows that one call reads, sorted by id."""
 
     ids: Array
     rows: Array
@@ -33,7 +33,7 @@ def holding(stream: Stream, block: Block) -> Stream:
 
 
 def rows_read_by(chunk: PyTree) -> np.ndarray:
-    """The ids in a plan's batches, step by step, among padding."""
+    """The row ids in a chunk's batches, flattened step by step, padding included."""
     nodes = jax.tree.leaves(chunk, is_leaf=lambda node: isinstance(node, Batch))
     each = [node.x.reshape(len(node.x), -1) for node in nodes if isinstance(node, Batch)]
     return np.hstack(each).ravel()
@@ -48,18 +48,18 @@ class BlockReader:
         self._own = threading.local()  # On a CPU, each thread trains runs of its own.
 
     def fitting(self, rows_each: int) -> int:
-        """How many steps of that many rows a device's block has room for."""
+        """How many steps of `rows_each` rows fit in one device's block."""
         room = _BLOCK_BYTES_ON_CPU if self.layout.devices[0].platform == "cpu" else _BLOCK_BYTES
         return min(max(room // (self.rows.row_bytes * max(rows_each, 1)), 1), _MOST_STEPS)
 
     def read_ahead(self, ids: np.ndarray) -> None:
-        """A guess at the next block's ids, on which no result depends."""
+        """Start reading the block that is expected next. A wrong guess costs only time."""
         if (ids >= 0).any():
             ids = self._ordered(ids)
             self._own.ahead = ids, self._reader.submit(self._read, ids)
 
     def block(self, ids: np.ndarray) -> Block:
-        """These rows, for all runs or with a leading axis of runs."""
+        """The block of rows `ids`, which are 1-D if the runs share them and 2-D if not."""
         started, ids = time.perf_counter(), self._ordered(ids)
         held, reading = getattr(self._own, "ahead", None) or ((), None)
         if reading is None or not np.array_equal(held, ids):
@@ -72,7 +72,7 @@ class BlockReader:
         return Block(self.layout.put(ids, per_run=ids.ndim == 2), rows)
 
     def _ordered(self, ids: np.ndarray) -> np.ndarray:
-        """Each id once, in an array that divides evenly among the devices."""
+        """Sort and deduplicate ids, and pad them to a multiple of the number of devices."""
         devices = len(self.layout.devices)
         ordered = np.full((*ids.shape[:-1], ceil_div(ids.shape[-1], devices) * devices), _NO_ROW)
         for own, wanted in zip(np.atleast_2d(ordered), np.atleast_2d(ids), strict=True):

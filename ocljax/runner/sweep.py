@@ -1,4 +1,4 @@
-"""A config's one run, or every run of its grid."""
+"""The entry points `run` and `sweep`: train a config once, or once for each point of its grid."""
 
 import contextlib
 import dataclasses
@@ -125,7 +125,7 @@ def load_stream(config: ConfigSource, overrides: Mapping[str, Any] | None = None
 
 
 def _completed(stored: Any, now: Any) -> Any:
-    """A stored section, with the settings that it lacks at any depth."""
+    """A stored config section, with the settings that it lacks at any depth taken from `now`."""
     if not (isinstance(stored, dict) and isinstance(now, dict)):
         return stored
     return now | {key: _completed(value, now.get(key)) for key, value in stored.items()}
@@ -190,7 +190,7 @@ class SweepJob:
         return [self.done[spec.id] for spec in self.specs]
 
     def other_results(self) -> Iterator[Result]:
-        """Those that earlier sweeps left in the folder."""
+        """The results that earlier sweeps left in the folder, apart from this job's."""
         assert self.folder
         for id in self.folder.runs:
             if id not in self.done and (file := self.folder.result_file(id)).exists():
@@ -201,9 +201,9 @@ class SweepJob:
         return [spec for spec in self.specs if spec.id not in self.done]
 
     def _align(self, specs: list[RunSpec]) -> None:
-        """Stored results may name the same data by an old path, or lack newer settings.
+        """Update stored results' configs, which may have an old data path or lack new settings.
 
-        They would then be ranked apart from the new ones.
+        Otherwise they would be ranked apart from the new results.
         """
         for spec in (spec for spec in specs if spec.id in self.stored):
             result, now = self.done[spec.id], spec.config.to_dict()
@@ -216,7 +216,7 @@ class SweepJob:
             self.done |= {r.id: dataclasses.replace(r, config=r.config | data) for r in found}
 
     def _read_results(self) -> dict[str, Any]:
-        """Those that are stored with all that their config asks to have kept."""
+        """The stored results that have every file and slice that their config now asks for."""
         found = {}
         for spec in self.specs:
             if self.folder and (file := self.folder.result_file(spec.id)).exists():
