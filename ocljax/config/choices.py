@@ -24,7 +24,7 @@ class Entry:
     Attributes:
         target: The factory, or its import path if it should load only when it is used.
         supplied: Parameters that come from elsewhere than this section.
-        extra: Settings that the runner acts on, in place of the factory.
+        extra: Settings that the runner reads, and that are not passed to the factory.
         code: For a user's factory, a fingerprint of its source.
     """
 
@@ -88,7 +88,7 @@ class Choice:
         }
 
     def but(self, **values: Any) -> "Choice":
-        """With new values for those of these settings that it has."""
+        """A copy with these settings changed. Names that it does not have are ignored."""
         return Choice(self.name, self.entry, {k: values.get(k, v) for k, v in self.values.items()})
 
     @functools.cached_property
@@ -105,7 +105,10 @@ class Choice:
 
     @functools.cached_property
     def structure(self) -> tuple[Any, ...]:
-        """All but its traced values. For a bundled entry, its text is the same in any process."""
+        """A hashable key of everything but the traced values.
+
+        For a bundled entry, the key's `repr` is the same in every process.
+        """
         children, shape = self._flat
         inner = (child.structure for child in children if isinstance(child, Choice))
         owner = self.entry if self.entry.code else None
@@ -152,7 +155,7 @@ def choose(key: str, name: str, entry: Entry, given: Mapping[str, Any]) -> Choic
 
 
 def plain(value: Any) -> Any:
-    """A value in the types of JSON."""
+    """Convert a value to JSON types. NaN and infinity become None."""
     match value:
         case None | bool() | int() | str():
             return value
@@ -175,7 +178,7 @@ def plain(value: Any) -> Any:
 
 @dataclass(frozen=True)
 class _Static:
-    """All of a choice but its traced values."""
+    """The static part of a `Choice` as a pytree: everything but its traced values."""
 
     name: str
     factory: Any

@@ -22,7 +22,7 @@ _LONGEST_NAME = 80
 
 @dataclass(frozen=True, eq=False)
 class Estimator:
-    """`source` is a class or a function that makes one, or else one to copy."""
+    """A user's estimator. `source` is a class, a factory function, or an instance to clone."""
 
     name: str
     source: Any
@@ -31,7 +31,7 @@ class Estimator:
         return self.name
 
     def new(self, params: Mapping[str, Any], seed: int) -> Any:
-        """An unfitted one. The run's seed fills any `random_state` that is left open."""
+        """Make an unfitted estimator, with `seed` for any `random_state` that is None."""
         try:
             if hasattr(self.source, "fit") and not isinstance(self.source, type):
                 made = _unfitted(self.source)
@@ -68,7 +68,7 @@ def _unfitted(estimator: Any) -> Any:
 
 
 def _spelled(value: Any) -> str:
-    """In full, where scikit-learn's own text is cut short, and the same in any process."""
+    """A `repr` that is the same in every process and, unlike scikit-learn's, never truncated."""
     if inspect.isroutine(value) or isinstance(value, type):
         return name_of(value)
     if hasattr(value, "fit"):
@@ -113,8 +113,8 @@ def retrain(
 ) -> NoReturn:
     """Refit a scikit-learn-style estimator each period, on all history or the last `window`.
 
-    With `frame` it gets a data frame, with categories as such and the calendar.
-    The runner fits it on the host. Whatever asks for it as an update rule is refused here.
+    With `frame` the estimator gets a data frame, with categorical and calendar columns. The runner
+    fits it on the host. It has no update rule, so calling this function raises.
     """
     raise InputError(
         "retrain refits a whole estimator and has no update rule, so it only works as the method "

@@ -30,7 +30,7 @@ def expand(raw: Mapping[str, Any], overrides: Mapping[str, Any]) -> list[Config]
     points = [_merged(*parts, overrides, fixed) for parts in _points(raw)]
     _check_used(raw, overrides)
     lacking = [_lacking(raw, point) for point in points]
-    # A key that no run has is a mistake, and stays so that validation names it.
+    # A setting that applies to no run is a mistake. Keep its key, so that validation reports it.
     used = {
         key for point, lacks in zip(points, lacking, strict=True) for key in point.keys() - lacks
     }
@@ -43,7 +43,7 @@ def expand(raw: Mapping[str, Any], overrides: Mapping[str, Any]) -> list[Config]
 
 
 def _merged(cell: _Point, run: _Point, overrides: _Point, fixed: _Point) -> dict[str, Any]:
-    """One run's values: the grid's, then its `runs` entry's, then the overrides'."""
+    """Merge one run's values: the grid's, then its `runs` entry's, then the overrides'."""
     given = {k: v for k, v in cell.items() if "grid" in overrides or f"grid.{k}" in overrides}
     own = {k: v for k, v in cell.items() if k not in given}
     # Refuse an override that another would hide.
@@ -67,7 +67,10 @@ def _merged(cell: _Point, run: _Point, overrides: _Point, fixed: _Point) -> dict
 
 
 def _replaces(key: str, value: Any, other: str) -> bool:
-    """A section that is given for every run leaves the grid none of its settings."""
+    """Whether overriding `key` with `value` for every run cancels the grid's key `other`.
+
+    Overriding a whole section cancels all of that section's settings.
+    """
     return other.rpartition(".")[0] == key or displaces(key, value, other)
 
 
@@ -131,7 +134,7 @@ def _points(raw: Mapping[str, Any]) -> list[tuple[_Point, _Point]]:
 
 
 def _draw(key: str, spread: Mapping[str, Any], samples: int) -> list[float]:
-    """The draws depend on the key alone, so asking for more samples keeps the earlier ones."""
+    """Sample a range. The seed is the key's hash, so more samples keep the earlier ones."""
     ((kind, limits),) = spread.items()
     least = 0 if kind == "log_uniform" else -math.inf
     is_pair = isinstance(limits, list | tuple) and len(limits) == 2

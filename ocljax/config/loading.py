@@ -21,7 +21,7 @@ _MOST_REPEATED = 1_000_000
 
 
 class _LimitError(Exception):
-    """Its arguments are the problem and its place."""
+    """The YAML is too deep, too repetitive or circular. `args` are the message and its position."""
 
 
 class _Loader(yaml.SafeLoader):
@@ -35,7 +35,7 @@ class _Loader(yaml.SafeLoader):
     def __init__(self, stream: str | bytes) -> None:
         super().__init__(stream)
         self._depth = self._repeated = 0
-        # Each finished node's characters and levels, with its aliases written out.
+        # Each finished node's size in characters and its depth, with aliases expanded.
         self._extent: dict[yaml.Node, tuple[int, int]] = {}
 
     def compose_node(self, parent: yaml.Node | None, index: Any) -> yaml.Node:
@@ -100,7 +100,7 @@ def parse_yaml(text: str | bytes, origin: str) -> Any:
 
 
 def bundled_configs() -> dict[str, Path]:
-    # A wheel holds them inside the package, and a checkout beside it.
+    # The configs are inside the package in a wheel, and beside it in a checkout.
     folder = (
         _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
     )
@@ -108,7 +108,7 @@ def bundled_configs() -> dict[str, Path]:
 
 
 def read_config(source: ConfigSource) -> dict[str, Any]:
-    """The config as written, except that a file's relative paths now hold from anywhere."""
+    """Read a config without validating it. A file's relative paths are resolved from its folder."""
     if isinstance(source, Mapping):
         return dict(source)
     if not isinstance(source, str | os.PathLike):

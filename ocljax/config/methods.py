@@ -46,9 +46,9 @@ class MethodEntry(Entry):
         label: Its name in the papers.
         notation: The settings that follow the label there, in order.
         published: Its complexity in the real-time paper.
-        defaults: By protocol, those that differ from the factory's own.
-        is_oracle: The factory gives a protocol of its own, and no update rule.
-        resolver: For a method without a network, the import path of what makes its runs.
+        defaults: For each protocol, the default settings that differ from the factory's own.
+        is_oracle: Whether the factory returns a protocol of its own in place of an update rule.
+        resolver: For a method without a network, the import path of its `RunSpec` builder.
     """
 
     label: str
@@ -162,7 +162,11 @@ def user_method(factory: Callable[..., Any]) -> MethodEntry:
 
 @functools.cache
 def _with_pseudo_labels(base: MethodEntry, suffix: str) -> MethodEntry:
-    """One flat set of settings, in which `epochs_r` stands for the base's `epochs`."""
+    """The entry of `base` with the suffix `-pl` (pseudo-labels) or `-fm` (FixMatch).
+
+    The wrapper's and the base's settings form one flat set, with `epochs_r` for the base's
+    `epochs`.
+    """
 
     def factory(**given: Any) -> Method:
         own = {setting.name: setting.default for setting in settings} | given
@@ -201,7 +205,7 @@ def _with_pseudo_labels(base: MethodEntry, suffix: str) -> MethodEntry:
 
 
 def parse_notation(text: str) -> tuple[str, dict[str, Any]]:
-    """A method's config name, and the settings that `text` gives. It may stop after any of them."""
+    """Parse the paper's notation into a name and settings. Trailing numbers are optional."""
     match = _NOTATION.fullmatch(text.strip().lower())
     if ":" in text or not match:
         return text, {}
@@ -216,7 +220,7 @@ def parse_notation(text: str) -> tuple[str, dict[str, Any]]:
 
 
 def notation(method: Choice) -> str:
-    """The OCL-PDS paper's, such as `EWC-5-0.1-4`."""
+    """The method's name in the OCL-PDS paper's notation, such as `EWC-5-0.1-4`."""
     entry = method.entry
     return "-".join([entry.label, *(str(method[setting]) for setting in entry.notation)])
 
@@ -229,14 +233,14 @@ def build_method(method: Choice) -> Method:
 
 
 def refusal(method: Choice, protocol: ProtocolEntry, memory: int | None = None) -> str | None:
-    """Why a method makes no sense under a protocol, if it does not."""
+    """The reason why a method cannot run under a protocol, or None if it can."""
     if method.entry.is_oracle:
         return None if protocol.by_period else "it trains a new model for each period"
     return protocol.refusal(build_method(method), memory)
 
 
 def protocols_of(name: str) -> list[str]:
-    """Those that accept a registered method at its defaults."""
+    """The names of the protocols that accept a registered method at its default settings."""
     entry, base = method_entry(name), choose("method", "nbo", METHODS["nbo"], {})
     bases = {key: base for key, setting in entry.settings.items() if setting.annotation is Method}
     method = choose("method", name, entry, bases)

@@ -25,8 +25,8 @@ class OwnMetric(Metric):
     Attributes:
         source: How a config names it.
         is_declared: Whether the user has said which way is better.
-        content: A fingerprint of its code, and of all that this can reach.
-        answers: What it gives on made-up rows. They show a change in a file that it reads.
+        content: A fingerprint of its code, and of everything that the code refers to.
+        answers: Its scores on synthetic rows, which reveal a change in a file that it reads.
     """
 
     source: str = ""
@@ -47,7 +47,7 @@ def read_metric(raw: Any) -> Metric | None:
         )
     given = found if isinstance(found, Metric) else Metric(found, needs=_needs(found))
     source = raw if isinstance(raw, str) else name_of(given.function)
-    # Results have keys of their own for the bundled metrics.
+    # Rename it if it would collide with a bundled metric's key in a result.
     name = f"own_{given}" if str(given) in METRICS else str(given)
     fields: dict[str, Any] = {f.name: getattr(given, f.name) for f in dataclasses.fields(Metric)}
     fields["name"] = name
@@ -78,7 +78,7 @@ def metric_for(metric: Metric | None, task: Task) -> Metric:
 
 
 def _tried(metric: OwnMetric, task: Task) -> OwnMetric:
-    """Score good predictions and poor ones, which also tells which way is better."""
+    """Try the metric on good and poor synthetic predictions, and infer which way is better."""
     random, rows = np.random.default_rng(0), max(200, 4 * task.outputs)
     actual: Any = np.arange(rows) % task.outputs
     if task.is_regression:

@@ -43,9 +43,9 @@ class ModelEntry(Entry):
 
     Attributes:
         tokenizer: The setting that names its tokenizer.
-        architecture: The import path of a function of its settings, which reads the files that
-            shape the model.
-        files: The same, for a function `(source, revision)` that gives those files, and the
+        architecture: The import path of a function that takes some of the model's settings and
+            returns its architecture, read from the files that come with its weights.
+        files: The import path of a function `(source, revision)` that returns those files and the
             tokenizer's, by name.
         is_pinned: Whether the commit of its hub weights is part of a run's id.
     """
@@ -130,7 +130,10 @@ def model_entry(name: str) -> ModelEntry:
 
 @functools.cache
 def user_model(factory: Callable[..., Any]) -> ModelEntry:
-    """The first parameter takes the number of outputs. Every Linen class has the other two."""
+    """The entry for a user's model factory, whose first parameter is the number of outputs.
+
+    `parent` and `name`, which every Linen class has, are not offered as settings.
+    """
     parameters = list(inspect.signature(factory).parameters)
     if not parameters:
         raise InputError("A model's factory must take the number of outputs as its first argument.")
@@ -160,12 +163,12 @@ def is_adapted(model: Choice) -> bool:
 
 
 def revision_of(model: Choice) -> str:
-    """What was asked for. A user's model may mean something else by the setting."""
+    """The hub revision to load. For a user's model it is main, as `revision` is its own setting."""
     return hub.MAIN if model.user_code() else model.get("revision") or hub.MAIN
 
 
 def files_source(model: Choice) -> tuple[str, str] | None:
-    """The setting that says where the model's config or tokenizer is, and what it says."""
+    """The name and value of the setting that locates the model's config or tokenizer."""
     if not model.entry.files:
         return None
     setting = model.entry.tokenizer or "weights"
@@ -188,7 +191,7 @@ def tokenizer_for(model: Choice) -> Tokenizer | None:
 
 
 def framing_for(model: Choice) -> Framing | None:
-    """Only a vision transformer's files say how photos are made to fit."""
+    """How to resize and crop photos for the model. Only a vision transformer's files say that."""
     if model.entry is not MODELS["vit"]:
         return None
     found = resolved("images", model["weights"], revision_of(model)).get("framing")
@@ -205,7 +208,7 @@ def build_whole_model(model: Choice, outputs: int) -> Model:
         from ocljax.models.adapt import as_model
 
         built = as_model(built)
-    # A frozen backbone never sees the columns, which join its cached features.
+    # With a frozen backbone, the table's columns are appended to the cached features instead.
     if (width := model.get("table_width")) and not model.get("freeze"):
         from ocljax.models.backbone import on_mixed_rows
 
@@ -217,7 +220,7 @@ def build_model(model: Choice, outputs: int, frozen: PyTree | None = None) -> Mo
     """The part of the model that is trained: its head alone, if it is frozen.
 
     Args:
-        frozen: What a model with adapters needs besides its own weights: `frozen_weights`.
+        frozen: For a LoRA model, the backbone's weights from `frozen_weights`.
     """
     whole = build_whole_model(model, outputs)
     if is_adapted(model):
@@ -228,7 +231,7 @@ def build_model(model: Choice, outputs: int, frozen: PyTree | None = None) -> Mo
 
 
 def frozen_shapes(model: Choice, rows: Any) -> PyTree | None:
-    """Of what adapters leave untrained, for inputs like `rows`. None if there are no adapters."""
+    """The shapes of a LoRA model's frozen weights, for inputs like `rows`. None without LoRA."""
     if not is_adapted(model):
         return None
     from ocljax.models.lora import FROZEN
@@ -241,7 +244,11 @@ _latest_frozen: dict[str, PyTree] = {}
 
 
 def frozen_weights(model: Choice, rows: Any) -> PyTree | None:
-    """The latest are kept, so that a grid's programs and a live model's versions share them."""
+    """A LoRA model's frozen weights, or None without LoRA.
+
+    The last ones loaded are cached, so that a grid's programs and a live model's versions share
+    them.
+    """
     if not is_adapted(model):
         return None
     from ocljax.models.lora import FROZEN
@@ -260,7 +267,7 @@ def frozen_weights(model: Choice, rows: Any) -> PyTree | None:
 
 
 def architecture_of(model: Choice) -> str:
-    """Whatever shapes a bundled model besides its settings."""
+    """The architecture that a bundled model reads from its files, as JSON, or "" if it has none."""
     if not model.entry.architecture:
         return ""
     read = pkgutil.resolve_name(model.entry.architecture)

@@ -55,7 +55,7 @@ _SCHEDULES: dict[str, Schedule | None] = {
     "constant": None,
     "linear": optax.linear_schedule(1.0, 0.0, 1),
     "cosine": optax.cosine_decay_schedule(1.0, 1),
-    # The milestones are a hair early, so that rounding cannot delay one that falls on a step.
+    # The milestones are slightly early, so that rounding cannot delay one that falls on a step.
     "multistep": optax.piecewise_constant_schedule(1.0, {0.6 - 1e-6: 0.1, 0.8 - 1e-6: 0.1}),
 }
 
@@ -83,7 +83,11 @@ def optimizer_entry(name: str) -> Entry:
 
 @functools.cache
 def own_optimizer(function: Callable[..., Any]) -> Entry:
-    """Its `learning_rate` is the traced `lr`. A null setting keeps the function's default."""
+    """The entry for a user's function that builds an Optax optimiser.
+
+    Its `learning_rate` becomes the traced setting `lr`. A null setting keeps the function's
+    default.
+    """
     parameters = inspect.signature(function).parameters
     rate = next((name for name in _RATES if name in parameters), None)
 

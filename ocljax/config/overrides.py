@@ -41,7 +41,7 @@ def override(
         if key in _NAME_KEYS:
             raw = _renamed(raw, _NAME_KEYS[key], overrides[key])
         else:
-            # A grid's own keys hold dots.
+            # A key inside `grid` is itself dotted, so split only once.
             path = key.split(".", 1) if key.startswith("grid.") else key.split(".")
             raw = _with_value(raw, path, overrides[key])
     if source_name(raw.get("data")):
@@ -103,7 +103,10 @@ def _with_value(raw: Any, path: list[str], value: Any, above: str = "") -> dict[
 
 
 def _renamed(raw: Mapping[str, Any], key: str, name: Any) -> dict[str, Any]:
-    """Choose another name, and drop the settings that it lacks. A misspelt one stays."""
+    """Switch section `key` to the entry `name`, dropping the old settings that it lacks.
+
+    A misspelt setting is kept, so that validation reports it.
+    """
     section = SECTIONS[key]
     old, new = section_at(raw, key), section.expand(key, {section.name_key: name})
     old_name = old.pop(section.name_key, None)

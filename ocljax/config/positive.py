@@ -16,7 +16,7 @@ _NO = {"0", "-1", "false", "f", "no", "n", "off", "negative", "neg"}
 
 
 def metric_on(config: Config, dataset: Dataset) -> tuple[Metric, tuple[str, ...]]:
-    """The config's metric as it scores this data, and a note if its class had to be guessed."""
+    """The config's metric with its positive class set, and a note if the class was guessed."""
     metric, given = metric_for(config.metric, dataset.task), config.data.get("positive")
     if given is not None and dataset.classes is None:
         raise InputError("data.positive names a class, and this is a regression. Remove it.")
@@ -46,7 +46,7 @@ def _named(given: str | int | float | bool, classes: tuple[str, ...]) -> int:
 
 
 def _by_names(classes: tuple[str, ...]) -> int | None:
-    """Of two classes, such as yes and no, or spam and not spam."""
+    """The index of the positive class, if the two names tell: yes and no, or spam and not spam."""
     names = list(map(_folded, classes))
     for number, (name, other) in enumerate((names, names[::-1])):
         if (name in _YES and other in _NO) or re.fullmatch(

@@ -23,7 +23,7 @@ class ProtocolEntry(Entry):
 
     Attributes:
         by_period: Whether it learns from whole periods, and not from a stream of batches.
-        refusal: Why a method makes no sense under it with a given `memory`, if it does not.
+        refusal: `(method, memory)` to the reason why the method cannot run under it, or None.
     """
 
     supplied: tuple[str, ...] = SUPPLIED

@@ -16,14 +16,14 @@ from pathlib import Path
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
-# Every run depends on these, and no run's id follows their versions.
+# Packages that are identified by name alone: every run uses them, and ids ignore their versions.
 _GIVEN = {"ocljax", "jax", "jaxlib", "flax", "optax", "numpy", "scipy", "pandas"}
 _GIVEN |= sys.stdlib_module_names - {"__main__"}
 _INSTALLED = {"site-packages", "dist-packages"}
 
 
 def python_content(*values: Any) -> str:
-    """If a value cannot be looked into, the fingerprint is one that never comes again."""
+    """Fingerprint `values`. If one cannot be inspected, return a random id that matches nothing."""
     digest, seen = hashlib.sha256(), dict[Any, tuple[int, Any]]()
 
     def add(value: Any) -> None:
@@ -41,7 +41,7 @@ def python_content(*values: Any) -> str:
 
     try:
         add(values)
-    except Exception:  # An object may refuse to be taken apart in any way that it likes.
+    except Exception:  # Inspecting an arbitrary object can raise anything.
         return uuid.uuid4().hex[:16]
     return digest.hexdigest()[:16]
 

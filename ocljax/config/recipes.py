@@ -34,7 +34,7 @@ _EQUAL_CLASSES = ("balanced_accuracy", "macro_f1")
 
 @dataclass(frozen=True)
 class Recipe:
-    """The defaults for the initial model's training. A run's optimiser and batch size too."""
+    """A model's defaults for initial training, which also set a run's optimiser and batch size."""
 
     epochs: int
     batch_size: int
@@ -47,19 +47,19 @@ class Recipe:
         return self.optimizer
 
     def encoding(self, model: Choice) -> Tabular | None:
-        """How it wants a table's rows, if not as plain numbers."""
+        """The encoding that the model needs for a table's rows, or None for plain numbers."""
         return None
 
     def from_data(
         self, model: Choice, metric: str, task: Task, encoder: "Encoder | None"
     ) -> tuple[Choice, dict[str, Any]]:
-        """The model with what was left to the data filled in, and defaults for other sections."""
+        """The model with its data-dependent settings filled in, and defaults for other sections."""
         width = encoder.beside.width if encoder and encoder.beside else 0
         is_set = model.values.get("table_width", width) == width
         return model if is_set else model.but(table_width=width), {}
 
     def serving(self, model: Choice, method: Method) -> Method:
-        """The method, with anything that the model adds to its predictions."""
+        """Wrap the method in any post-processing of predictions, such as a tuned threshold."""
         return method
 
 

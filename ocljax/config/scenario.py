@@ -14,9 +14,9 @@ _NAMES = ("class-incremental", "domain-incremental")
 
 
 def in_scenario(raw: Mapping[str, Any]) -> Mapping[str, Any]:
-    """The config, with the literature's protocol wherever it leaves that open.
+    """Fill in the literature's protocol as defaults, if the config names a scenario of tasks.
 
-    Nothing is skipped, and the memory is a reservoir: the newest rows are all of the newest task.
+    No batch is skipped. The memory is a reservoir, since a FIFO would hold only the newest task.
     Unless the classes are listed, each seed draws its own order of them.
     """
     data, seed = raw["data"], raw.get("seed")
@@ -37,7 +37,7 @@ def in_scenario(raw: Mapping[str, Any]) -> Mapping[str, Any]:
 
 
 def for_method(protocol: Choice, method: Choice, data: Choice) -> Choice:
-    """A method that chooses what its memory keeps still does so in a scenario."""
+    """Drop a scenario's reservoir eviction for a method that has its own memory rule."""
     if data.get("scenario") not in _NAMES or protocol["eviction"] != "reservoir":
         return protocol
     if not method.entry.has_update:

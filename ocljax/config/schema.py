@@ -83,7 +83,7 @@ class Config:
 
     @property
     def in_logs(self) -> bool:
-        """Whether the model gives the logarithm of its prediction."""
+        """Whether the model outputs the logarithm of its prediction."""
         return self.loss is not None and self.loss.name == "poisson"
 
     @property
@@ -92,18 +92,18 @@ class Config:
 
     @property
     def identity(self) -> tuple[Any, ...]:
-        """Equal for configs that say the same."""
+        """A hashable key that is equal for configs with the same values."""
         parts = [*(getattr(self, key) for key in KEYS), *vars(self.initial).values()]
         own = (part for part in parts if not isinstance(part, Initial))
         return tuple((p.text, p.structure) if isinstance(p, Choice) else p for p in own)
 
     @property
     def setting(self) -> tuple[Any, ...]:
-        """Equal for configs that differ only in their seed, or in how they are carried out."""
+        """Like `identity`, but ignoring `seed`, `compute`, `save` and `slices`."""
         return dataclasses.replace(self, seed=0, compute=Compute(), save=(), slices=()).identity
 
     def completed(self, task: Task, encoder: Any) -> "Config":
-        """With what was left to the data filled in. Doing so again changes nothing."""
+        """A copy with the data-dependent defaults filled in. Calling it again changes nothing."""
         metric = str(metric_for(self.metric, task))
         model, defaults = self.model.entry.recipe.from_data(self.model, metric, task, encoder)
         unset = {key: value for key, value in defaults.items() if not getattr(self, key)}
@@ -133,7 +133,7 @@ def validate(raw: Mapping[str, Any], seen: dict[Any, Any] | None = None) -> Conf
     """Check every key and value, before any data is read.
 
     Args:
-        seen: Keeps each section that has been checked, for the other configs of a grid.
+        seen: A cache of validated sections, to share between the configs of a grid.
     """
     seen = {} if seen is None else seen
 
@@ -179,7 +179,7 @@ def validate(raw: Mapping[str, Any], seen: dict[Any, Any] | None = None) -> Conf
 
 
 def _frozen(value: Any) -> Any:
-    """A key that is equal for equal plain values, and for any other only if it is the same one."""
+    """A hashable key that compares plain values by equality, and other objects by identity."""
     kind = type(value)
     if kind is dict:
         return kind, *((key, _frozen(item)) for key, item in value.items())
@@ -220,7 +220,7 @@ def _mapping(key: str, raw: Any) -> Mapping[str, Any]:
 
 
 def _choice(key: str, raw: Any, default: Mapping[str, Any]) -> Choice:
-    """The default's settings apply as long as its name is kept."""
+    """Validate the section `key`. The settings in `default` apply unless it names another entry."""
     section = SECTIONS[key]
     given = section.expand(key, raw)
     if given.get(section.name_key, default[section.name_key]) == default[section.name_key]:
@@ -239,7 +239,7 @@ def _data(raw: Any) -> Choice:
 def _method(
     key: str, raw: Any, protocol: Choice, default: Mapping[str, Any]
 ) -> tuple[Choice, tuple[str, ...]]:
-    """The method without the settings that belong to the other protocol, and notes about those."""
+    """Validate a method, dropping the settings of the other protocol with a note on any given."""
     section = SECTIONS["method"]
     given = section.expand(key, raw)
     if given.get("name", default["name"]) == default["name"]:

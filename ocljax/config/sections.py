@@ -62,7 +62,10 @@ _given: weakref.WeakValueDictionary[int, GivenData] = weakref.WeakValueDictionar
 
 
 def _as_source(value: Any) -> Any:
-    """One entry for each object, so that a grid reads it once. Nothing here keeps it alive."""
+    """Wrap a frame or stream in its `GivenData` entry, and return any other value unchanged.
+
+    An object always gets the same entry, so that a grid reads it once. The cache holds it weakly.
+    """
     if (name := source_name(value)) is None:
         return value
     entry = GivenData(OBJECT_SOURCES[name], extra=_POSITIVE, code=name, name=name, value=value)
@@ -91,7 +94,7 @@ class Section:
     name_key: str = "name"
 
     def expand(self, key: str, raw: Any) -> dict[str, Any]:
-        """The section as a mapping. A bare name, or the paper's notation, stands for one."""
+        """Return the section as a mapping, expanding a bare name or the paper's notation."""
         if raw is None:
             return {}
         section = dict(raw) if isinstance(raw, Mapping) else {self.name_key: raw}

@@ -30,7 +30,7 @@ _PACED, _ORACLE = Entry(realtime, SUPPLIED), Entry(iid_offline)
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class TracedConfig:
-    """Those with the same tree structure share their programs."""
+    """The compiled part of a config. Configs with the same tree structure share their programs."""
 
     model: Choice
     method: Choice
@@ -74,7 +74,7 @@ class TracedConfig:
 
 
 def initial_config(config: Config, classes: Classes, protocol: Choice = _INITIAL) -> TracedConfig:
-    """Plain training by the `initial` recipe."""
+    """The traced config for plain supervised training by the config's `initial` recipe."""
     recipe, weights = config.initial, weights_by_number(config.class_weight, classes)
     method = Choice("nbo", METHODS["nbo"], {"epochs": recipe.epochs})
     choices = (config.model, method, recipe.optimizer, protocol, config.loss)
@@ -84,7 +84,7 @@ def initial_config(config: Config, classes: Classes, protocol: Choice = _INITIAL
 def traced_config(
     config: Config, classes: Classes, complexity: Fraction = Fraction(1)
 ) -> TracedConfig:
-    """A protocol that skips batches does so at this `complexity`, whatever the config asks for."""
+    """The traced config of a run. In real time, `complexity` replaces the config's own value."""
     method, protocol = config.method, config.protocol
     needed = "predictions" in config.save or (config.metric and config.metric.needs_probabilities)
     keeps_outputs = bool(needed and classes)

@@ -13,8 +13,9 @@ from typing import Any
 import ocljax
 from ocljax.core.errors import InputError, unknown
 
-# ocljax's own factories can be given as functions too, and stored ids and configs then hold their
-# module and its fingerprint. These stay as format 1 had them, wherever the code goes.
+# A config may give one of ocljax's own factories as a function. Stored ids and configs then hold
+# its module's name and fingerprint, so these are pinned to format 1's values, even if the code
+# moves or changes.
 _STORED_AS = {
     "methods.er": ("methods.er", "015709363f05b371"),
     "methods.er_ace": ("methods.er_ace", "5efdd5387e6d6e27"),
@@ -59,7 +60,7 @@ def name_of(factory: Any) -> str:
 
 
 def source_fingerprint(factory: Any) -> str:
-    """Of the file that defines `factory`. It names the code; the traced program identifies it."""
+    """Hash the file that defines `factory`. This labels the code; its trace identifies it."""
     named = inspect.unwrap(factory) if hasattr(factory, "__qualname__") else type(factory)
     if stored := _stored_as(named):
         return stored[1]
@@ -100,7 +101,7 @@ def _from_file(path: Path) -> ModuleType:
         if str(path.parent) not in sys.path:
             sys.path.append(str(path.parent))
         try:
-            # From the source, as cached bytecode misses an edit of one digit within a second.
+            # Compile the source, since cached bytecode misses a same-length edit within a second.
             exec(compile(path.read_bytes(), path, "exec", dont_inherit=True), vars(module))
         except BaseException:
             del sys.modules[name]
