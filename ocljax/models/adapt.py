@@ -1,4 +1,4 @@
-"""Whatever a user's factory returns, as a model."""
+"""Converting whatever a user's factory returns into a `Model`."""
 
 import flax.linen as nn
 import jax

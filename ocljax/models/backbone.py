@@ -16,7 +16,7 @@ from ocljax.models.table.dense import dense_model
 
 
 class Headed(nn.Module):
-    """Given a pair, the backbone reads the first, and the second's columns join its features."""
+    """A backbone, then a head. For `x = (inputs, columns)`, the columns join the features."""
 
     backbone: nn.Module
     head: nn.Module
@@ -39,9 +39,10 @@ def with_head(
     pretrained: Callable[[Weights], Weights] | None,
     mappable: bool = True,
 ) -> Model:
-    """The weights are `params["backbone"]` and `params["head"]`; `Model.head` takes the latter.
+    """Join a backbone and a head into one `Model`.
 
-    The head is made of dense layers, and says whether it `has_dropout`.
+    Its weights are `params["backbone"]` and `params["head"]`; `Model.head` takes the latter. The
+    head must be made of dense layers, and have a `has_dropout` attribute.
     """
     module = Headed(backbone, head)
     whole = from_linen(module)
@@ -61,7 +62,7 @@ def with_head(
 
 
 def on_mixed_rows(model: Model, width: int) -> Model:
-    """A model of pairs as a model of `MixedRows` with so many columns."""
+    """Adapt a model of `(inputs, columns)` pairs to `MixedRows` with `width` table columns."""
     features = model.features
     return dataclasses.replace(
         model,

@@ -1,7 +1,7 @@
 """Random keys whose bits come from an integer hash.
 
-On a CPU, every use of JAX's own generator adds to the compilation, and a deep model draws for
-each of hundreds of tensors.
+On a CPU, every use of JAX's own generator adds to the compile time, and initialising a deep model
+draws hundreds of tensors.
 """
 
 import math
@@ -34,5 +34,5 @@ _HASH = define_prng_impl(
 
 
 def hash_key(key: jax.Array) -> jax.Array:
-    """A key for `jax.random` that follows from `key`."""
+    """Derive from `key` a `jax.random` key that uses the hash generator."""
     return jax.random.wrap_key_data(seed_of(key)[None], impl=_HASH)

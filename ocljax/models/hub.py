@@ -54,7 +54,7 @@ def find(weights: str, filename: str, revision: str = MAIN) -> Path | None:
 
 
 def resolve(weights: str, filename: str = TENSORS, revision: str = MAIN) -> Path:
-    """`find` for a file that must be there."""
+    """Like `find`, but raise if the file is missing."""
     if found := find(weights, filename, revision):
         return found
     mend = "" if is_local(weights) else " Check the name, and that HF_HUB_OFFLINE is not set."
@@ -69,7 +69,7 @@ def is_local(weights: str) -> bool:
 
 
 def commit_of(name: str, revision: str, filename: str) -> str:
-    """The commit that a hub model's files come from. `filename` is one that it has."""
+    """The commit that a hub model's files come from, found by fetching its `filename`."""
     if (name, revision) not in _commits:
         find(name, filename, revision) or resolve(name, CONFIG, revision)
     return _commits[name, revision]
@@ -105,7 +105,7 @@ def read_json(weights: str, filename: str, revision: str = MAIN, kind: type = di
 
 
 def optional_json(weights: str, filename: str, revision: str = MAIN, kind: type = dict) -> Any:
-    """Empty, if the model has no such file."""
+    """Like `read_json`, but return an empty `kind` if the model has no such file."""
     exists = find(weights, filename, revision)
     return read_json(weights, filename, revision, kind) if exists else kind()
 
@@ -137,7 +137,7 @@ def validated(form: type[T], config: dict[str, Any], weights: str, described: st
 
 
 def _exists(weights: str, filename: str, revision: str) -> bool:
-    """Without downloading it."""
+    """Whether the model has this file, checked without downloading it."""
     if is_local(weights):
         return bool(find(weights, filename))
     import huggingface_hub

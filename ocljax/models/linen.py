@@ -16,7 +16,7 @@ _IN_TRAINING |= dict.fromkeys(("deterministic", "use_running_average"), False)
 
 
 def modes(train: bool) -> dict[str, bool]:
-    """Each usual name for a module's mode, with its value."""
+    """The usual names of a module's train/eval flag, each with its value in this mode."""
     return {name: value == train for name, value in _IN_TRAINING.items()}
 
 
@@ -46,7 +46,7 @@ def from_linen(module: nn.Module) -> Model:
     fields = modes(True).keys() & {field.name for field in dataclasses.fields(module)}
 
     def in_mode(train: bool, mask: jax.Array) -> tuple[nn.Module, dict[str, Any]]:
-        # Flax refuses a flag that is given both ways.
+        # Flax refuses a flag that is given both as a field and as an argument.
         own: Any = {name: None if name in arguments else modes(train)[name] for name in fields}
         return module.clone(**own), accepted_options(module, **modes(train), mask=mask)
 

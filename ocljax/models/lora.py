@@ -18,7 +18,7 @@ _FACTORS = ("lora_a", "lora_b")
 
 
 class Adapted(nn.Dense):
-    """As PEFT's, with `lora_alpha` equal to the rank. B starts at zero."""
+    """A dense layer with LoRA as in PEFT, with `lora_alpha` equal to the rank. B starts at zero."""
 
     rank: int = 1
 
@@ -32,14 +32,14 @@ class Adapted(nn.Dense):
 
 
 def merged_kernel(params: PyTree) -> jax.Array:
-    """The kernel that a dense layer's parameters amount to, adapted or not."""
+    """A dense layer's effective kernel: W + AB if it has adapters, and otherwise W."""
     if _FACTORS[0] not in params:
         return params["kernel"]
     return params["kernel"] + params[_FACTORS[0]] @ params[_FACTORS[1]]
 
 
 def adapters_only(model: Model) -> Model:
-    """Leaves the adapters and the head as `params`, so that nothing else is differentiated."""
+    """Move the backbone from `params` to `stats`, so that only the adapters and the head train."""
 
     def split(weights: Weights) -> Weights:
         flat = flatten_dict(weights.params)
@@ -62,7 +62,7 @@ def adapters_only(model: Model) -> Model:
 def sharing(model: Model, frozen: PyTree | None) -> Model:
     """An adapted model whose weights leave out `frozen`, so that runs and their copies share it.
 
-    Shapes may stand for it, to count a cost. Without it, the model can only be initialised.
+    To count FLOPs, `frozen` may hold only shapes. If it is None, the model can only be initialised.
     """
 
     def joined(weights: Weights) -> Weights:
@@ -83,7 +83,7 @@ def _held_as(
     joined: Callable[[Weights], Weights],
     pretrained: Callable[[Weights], Weights] | None,
 ) -> Model:
-    """The same function of weights in another arrangement. Its passes update no statistics."""
+    """`model` with its weights rearranged by `split`, which `joined` undoes. `stats` stay fixed."""
     features = model.features
     assert features
     return dataclasses.replace(

@@ -52,7 +52,7 @@ def from_nnx(build: Callable[[nnx.Rngs], nnx.Module]) -> Model:
         (module.train if train else module.eval)(**{n: modes(train)[n] for n in _flags(module)})
         for _, layer in nnx.iter_graph(module) if features_are_wanted() else ():
             if isinstance(layer, nnx.Linear | nnx.LinearGeneral):
-                # The module is this call's own copy.
+                # Changing the class is safe, since the module is this call's own copy.
                 object.__setattr__(layer, "__class__", _watched(type(layer)))
         outputs = module(x, **accepted_options(module, **modes(train), mask=mask))
         return outputs, nnx.to_pure_dict(_split(module)[-1]) if train else weights.stats
@@ -65,7 +65,7 @@ def from_nnx(build: Callable[[nnx.Rngs], nnx.Module]) -> Model:
 
 
 def _flags(module: nnx.Module) -> set[str]:
-    """The attributes for its mode that `train()` and `eval()` would leave alone."""
+    """The names of the module's mode flags that NNX's `train()` and `eval()` do not set."""
     layers = [layer for _, layer in nnx.iter_graph(module) if isinstance(layer, nnx.Module)]
     names = ("training", "is_training")
     return {name for name in names for layer in layers if isinstance(vars(layer).get(name), bool)}

@@ -20,7 +20,7 @@ def compute_dtype(precision: Precision) -> jnp.dtype:
 
 
 def products_in(dtype: jax.typing.DTypeLike) -> AbstractContextManager[None]:
-    """Makes the float32 products that are traced inside it float32 on an accelerator too.
+    """A context in which float32 matrix products keep full precision on accelerators too.
 
     Left alone, a GPU rounds their factors to TF32 and a TPU to bfloat16. A precision that the
     user has set in JAX itself stays.

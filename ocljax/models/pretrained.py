@@ -50,7 +50,7 @@ def load_backbone(
     """`weights` with every leaf under `backbone` read from `source`. The head stays as it is.
 
     Args:
-        renamed: Patterns and their replacements, which in turn make a file's names the model's.
+        renamed: Regex replacements, applied in order, from the file's tensor names to the model's.
         adjust: `(name, tensor, wanted shape) -> tensor`, in PyTorch's layout.
     """
     file = f"'{source}'"
@@ -68,7 +68,7 @@ def load_backbone(
         if name not in tensors:
             raise InputError(f"{file} does not fit this model: it has no tensor '{name}'.")
         shard, stored = tensors.pop(name)
-        # One at a time, so that a large file is never held twice.
+        # Read one tensor at a time, so that a large file is never held twice.
         tensor = _read(shard, methodcaller("get_tensor", stored)).astype(leaf.dtype, copy=False)
         tensor = adjust(name, tensor, wanted) if adjust else tensor
         if tensor.shape != wanted:
@@ -91,7 +91,7 @@ def load_backbone(
 
 
 def names_in(source: str, revision: str) -> dict[str, Path]:
-    """Each tensor's file."""
+    """Map the name of each tensor in `source` to the file that holds it."""
     files = hub.tensor_files(source, revision).values()
     return {name: file for file in files for name in _read(file, methodcaller("keys"))}
 
@@ -105,7 +105,7 @@ def _read(file: Path, part: Callable[[Any], Any]) -> Any:
 
 
 def _refuse_leftovers(file: str, used: set[str], left: set[str]) -> None:
-    """A deeper network of the same family has every tensor, and would load without a word."""
+    """Refuse unused backbone tensors, or a deeper network of the family would load silently."""
     parts = {name.partition(".")[0] for name in used}
     for name in sorted(left):
         if name.partition(".")[0] in parts and name.endswith((".weight", ".bias")):

@@ -1,4 +1,4 @@
-"""What `transformers` makes of a model's files. It is slow to import, so the answer is kept."""
+"""A model's settings as `transformers` reads them, cached on disk since it is slow to import."""
 
 import contextlib
 import functools
@@ -36,25 +36,26 @@ _WITH_A_TOKENIZER = (
 
 
 def resolved(part: str, weights: str, revision: str) -> dict[str, Any]:
-    """A model's `config`, `tokenizer` or `images`. It is empty if the model has no such files."""
+    """A model's `config`, `tokenizer` or `images` settings. Empty if it has no such files."""
     if hub.is_local(weights) and (file := hub.find(weights, kept_name(part))):
         return _read(file, file.stat().st_mtime_ns)
     files = files_of(part, weights, revision).items()
     stamps = tuple(
         (name, file, file.stat().st_mtime_ns, file.stat().st_size) for name, file in files
     )
-    # Before format 4 a live model kept no answer, and read its tokenizer.json as it was written.
+    # Before format 4 a live model did not store these settings, and used its tokenizer.json as
+    # written.
     is_older = (Path(weights).absolute().parent.parent / "versions/0").is_dir()
     return _kept("older tokenizer" if is_older and part == "tokenizer" else part, stamps)
 
 
 def kept_name(part: str) -> str:
-    """The file in which a live model keeps the answer."""
+    """The name of the file in which a live model stores `resolved(part, ...)`."""
     return f"ocljax-{part}.json"
 
 
 def files_of(part: str, weights: str, revision: str) -> dict[str, Path]:
-    """All that decides it."""
+    """The files that `resolved(part, ...)` depends on, by name."""
 
     def found(*names: str) -> dict[str, Path]:
         return {name: file for name in names if (file := hub.find(weights, name, revision))}
@@ -91,7 +92,7 @@ def _kept(part: str, stamps: tuple[tuple[Any, ...], ...]) -> dict[str, Any]:
             what = "a tokenizer" if "tokenizer" in part else "a model's settings"
             reason = " ".join(str(error).split())[:300]
             raise InputError(f"{stamps[0][1]} cannot be read as {what}: {reason}") from None
-    with contextlib.suppress(OSError):  # Half a file is no JSON, and is made again.
+    with contextlib.suppress(OSError):  # A partial file is invalid JSON, and so is rebuilt.
         kept.parent.mkdir(parents=True, exist_ok=True)
         kept.write_text(text)
     return json.loads(text)
@@ -110,7 +111,7 @@ def _json(file: Path) -> dict[str, Any]:
 
 
 def _config(folder: Path) -> dict[str, Any]:
-    """With every default filled in."""
+    """The model's config.json, with the defaults of `transformers` filled in."""
     given = {"model_type": "distilbert"} | _json(folder / hub.CONFIG)
     return _transformers().AutoConfig.for_model(**given).to_dict()
 
@@ -130,7 +131,7 @@ def _tokenizer(folder: Path, as_written: bool = False) -> dict[str, Any]:
         kind = library.BertTokenizer
     loaded = kind.from_pretrained(folder, trust_remote_code=False)
     backend, sentences = loaded.backend_tokenizer, _json(folder / _SENTENCES)
-    # The tokenizer's own padding comes first. A config.json may give its teacher's.
+    # Prefer the tokenizer's padding id. A distilled model's config.json may hold its teacher's.
     named = (loaded.pad_token, "[PAD]", "<pad>", loaded.eos_token)
     numbers = [backend.token_to_id(token) for token in named if token]
     numbers += [config.get("pad_token_id"), config.get("eos_token_id"), 0]
@@ -146,7 +147,7 @@ def _tokenizer(folder: Path, as_written: bool = False) -> dict[str, Any]:
 
 
 def _images(folder: Path) -> dict[str, Any]:
-    """By the processor that needs no PyTorch."""
+    """The image normalisation and resizing, read by the PIL processor, which needs no PyTorch."""
     processor = _transformers().AutoImageProcessor.from_pretrained(folder, backend="pil")
     given = processor.to_dict()
     mean, sd = (given["image_mean"], given["image_std"]) if given["do_normalize"] else (0, 1)

@@ -27,7 +27,7 @@ def _known_as(*names: str, default: Any) -> Any:
 
 
 class Sizes(BaseModel):
-    """What shapes the layers, under DistilBERT's names or BERT's. The defaults are DistilBERT's."""
+    """The layers' settings, under DistilBERT's names or BERT's. The defaults are DistilBERT's."""
 
     model_config = ConfigDict(frozen=True)
 
@@ -61,8 +61,8 @@ def dropout(
     """Dropout from an integer hash, which is cheap enough to repeat in the backward pass.
 
     Args:
-        seed: One for all of `x`, or one for each vector along its last axis.
-        first: If `x` is one device's part of an array, where each vector starts in the flat whole.
+        seed: One seed for all of `x`, or one for each vector along its last axis.
+        first: If `x` is one device's shard, each vector's start in the flattened whole array.
     """
     if seed is None or rate == 0:
         return x
@@ -75,7 +75,7 @@ def dropout(
 
 
 class Layer(nn.Module):
-    """BERT's, which normalises after each sum."""
+    """BERT's post-norm layer, which normalises after each residual sum."""
 
     config: Sizes
     dtype: jnp.dtype
@@ -96,8 +96,8 @@ class Layer(nn.Module):
         """Every slot's new state. A token attends to the slots that have the same `owner`.
 
         Args:
-            slots: Each token's slot in its section on a single device, whose noise it is to get.
-                `seed` then has an entry for each token.
+            slots: The slot in its section that each token would have on a single device, so that it
+                gets the same dropout. `seed` then has an entry for each token.
         """
         flat = hidden.reshape(-1, self.config.dim)
         attended = self.attention(flat, owner, seed, slots)
@@ -179,7 +179,10 @@ class Attention(nn.Module):
     def first_token(
         self, hidden: jax.Array, real: jax.Array, seed: jax.Array | None, at: jax.Array | None
     ) -> jax.Array:
-        """With one query a text, no key or value need be made: q·(Kh) = (Kᵀq)·h, and so for V."""
+        """Attention for each text's first token only.
+
+        With a single query, no keys or values need be computed: q·(Kh) = (Kᵀq)·h, and so for V.
+        """
         rows, heads = len(hidden), self.config.n_heads
         (k, k_bias), (v, v_bias) = map(self._by_head, (self.k_lin, self.v_lin))
         q = self.q_lin(hidden[:, 0]).reshape(rows, heads, -1)
@@ -199,7 +202,7 @@ class Attention(nn.Module):
         return kernel.reshape(dim, heads, -1), bias.reshape(heads, -1)
 
     def _heads(self, rows: jax.Array, axes: int) -> jax.Array:
-        """Numbers each row's heads in turn, along an axis that has so many `axes` after it."""
+        """The flat index of each (row, head), with `axes` axes after the axis of heads."""
         heads = jnp.arange(self.config.n_heads, dtype=jnp.uint32)
         return rows * len(heads) + heads.reshape(-1, *[1] * axes)
 

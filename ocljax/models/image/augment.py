@@ -1,7 +1,7 @@
 """FixMatch's augmentations, after the recipes of WILDS (Sagawa et al., 2022).
 
 Each is `(key, x) -> x` on a batch shaped `[rows, height, width, channels]`, keeps the shape and
-the dtype, and treats each image apart.
+the dtype, and augments each image independently.
 """
 
 from collections.abc import Callable

@@ -27,7 +27,7 @@ class Prepared(NamedTuple):
     var: jax.Array | None = None
 
     def join(self, other: "Prepared") -> "Prepared":
-        """These channels, then the other's."""
+        """Concatenate `other`'s channels after these."""
         return jax.tree.map(lambda *parts: jnp.concatenate(parts, -1), self, other)
 
 
@@ -38,7 +38,7 @@ def prepare(x: jax.Array, mask: jax.Array, train: bool) -> Prepared:
 def _gradients(
     prepared: Prepared, mask: jax.Array, scale: jax.Array, dy: jax.Array
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """For `maps * scale + bias`, the gradients of what was prepared, the scale and the bias.
+    """The gradients of `maps * scale + bias` with respect to the raw input, scale and bias.
 
     Two sums over the maps serve all three.
     """
@@ -52,7 +52,10 @@ def _gradients(
 
 @jax.custom_jvp
 def _only_once(dy: jax.Array) -> jax.Array:
-    """These gradients take the statistics as constants, so their own gradient would be wrong."""
+    """The identity, but raises if differentiated.
+
+    `_gradients` treats the batch statistics as constants, so a second derivative would be wrong.
+    """
     return dy
 
 
@@ -126,7 +129,10 @@ def _factor(var: jax.Array, mask: jax.Array) -> jax.Array:
 
 @jax.custom_vjp
 def _standardise(x: jax.Array, mask: jax.Array) -> Prepared:
-    """Differentiated by hand, in half the passes over memory. The statistics get no gradient."""
+    """Standardise `x` by the batch's statistics.
+
+    The custom gradient halves the passes over memory. The returned statistics get no gradient.
+    """
     mean, var = _moments(x, mask)
     return Prepared(((x - mean) * _factor(var, mask)).astype(x.dtype), mean, var)
 

@@ -1,6 +1,6 @@
 """Colour operations on one image shaped `[height, width, channels]`.
 
-Those that Pillow has follow it, on floats from 0 to 255.
+Operations that Pillow also has match Pillow's, on floats from 0 to 255.
 """
 
 import jax
@@ -10,14 +10,14 @@ from ocljax.core.rows import Scalar
 
 
 def grey(image: jax.Array) -> jax.Array:
-    """The luminance of an RGB image, as one channel. A single channel is its own."""
+    """The luminance of an RGB image, as one channel. A one-channel image is returned unchanged."""
     if image.shape[-1] == 1:
         return image
     return (image * jnp.array([0.299, 0.587, 0.114])).sum(-1, keepdims=True)
 
 
 def blend(plain: Scalar, image: jax.Array, factor: Scalar) -> jax.Array:
-    """`plain` at factor 0 and `image` at 1."""
+    """Interpolate from `plain` at factor 0 to `image` at factor 1."""
     return plain + factor * (image - plain)
 
 

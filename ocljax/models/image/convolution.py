@@ -22,7 +22,7 @@ _FEW_CHANNELS = 8
 WINOGRAD_FROM = 4_000_000
 """Pixels × channels × features, for the gradients. A smaller layer gains too little."""
 
-_FORWARD_FROM = 5  # Times that, as the plain forward convolution is fast already.
+_FORWARD_FROM = 5  # Times `WINOGRAD_FROM`, as the plain forward convolution is fast already.
 
 
 class Conv(nn.Module):
@@ -50,9 +50,10 @@ def native(x: jax.Array, kernel: jax.Array, stride: int) -> jax.Array:
 
 
 def matmul(x: jax.Array, kernel: jax.Array, stride: int) -> jax.Array:
-    """The same function, in a form that is fast on a CPU."""
+    """The same convolution as `native`, in a form that is fast on a CPU."""
     size, features = len(kernel), kernel.shape[-1]
-    # On small maps the kernel outweighs the patches, and a plain product never rearranges it.
+    # On small maps the kernel is larger than the patches, so use a plain matrix product, which
+    # never rearranges the kernel.
     if size > 1 and x.size // x.shape[-1] > features * stride**2:
         return _spatial(x, kernel, stride)
     return _by_patches(x, kernel, stride)
@@ -71,7 +72,7 @@ def _product(patches: jax.Array, kernel: jax.Array) -> jax.Array:
 def _product_backward(saved: Pair, dy: jax.Array) -> Pair:
     patches, kernel = saved
     dx = _einsum("pb,ba->pa", dy, kernel.T)
-    # Unless the kernel's update has to wait for `dx`, XLA copies the kernel at every step.
+    # Add a fake dependency on `dx`. Without it, XLA copies the kernel at every step.
     return dx, _summed_outer(patches, dy) + 0 * dx[0, 0]
 
 
@@ -117,12 +118,16 @@ def _either(
     large = x.size * kernel.shape[-1] >= least
     if not large or (len(kernel), stride) != (3, 1) or x.dtype == jnp.bfloat16:
         return direct()
-    # Measured cost takes the dearer branch, so it is the same on every platform.
+    # A measured cost counts the branch with more FLOPs, so it is the same on every platform.
     return jax.lax.platform_dependent(cpu=by_winograd, default=direct)
 
 
 def _winograd(x: jax.Array, kernel: jax.Array) -> jax.Array:
-    """Each tile row meets the kernel's three columns at once, and the results are shifted."""
+    """A 3×3 convolution by Winograd's algorithm.
+
+    Each tile row is multiplied by the kernel's three columns at once, and the results are shifted
+    and summed.
+    """
     width, features = x.shape[2], kernel.shape[-1]
 
     def correlated(rows: jax.Array, columns: jax.Array) -> jax.Array:
@@ -139,7 +144,7 @@ def _winograd(x: jax.Array, kernel: jax.Array) -> jax.Array:
 
 
 def _winograd_gradients(x: jax.Array, kernel: jax.Array, dy: jax.Array) -> Pair:
-    """Both gradients, as products with the same windows of `dy`'s transform."""
+    """The input's and the kernel's gradients, which share windows of `dy`'s Winograd transform."""
     channels, features = kernel.shape[2:]
     dys = winograd.stacked(winograd.DATA, winograd.tile_rows(dy, margin=1))
     lines = dys.reshape(*dys.shape[:3], -1)
@@ -158,13 +163,16 @@ def _winograd_gradients(x: jax.Array, kernel: jax.Array, dy: jax.Array) -> Pair:
 
 
 def _runs(x: jax.Array, length: int, step: int) -> jax.Array:
-    """Overlapping runs of the last axis. A CPU copies these sooner than it joins shifted maps."""
+    """Sliding windows over the last axis. On a CPU this beats concatenating shifted maps."""
     starts = jnp.arange(0, x.shape[-1] - length + 1, step)
     return jax.vmap(lambda start: jax.lax.dynamic_slice_in_dim(x, start, length, -1), 0, -2)(starts)
 
 
 def _input_gradient(dy: jax.Array, kernel: jax.Array, stride: int) -> jax.Array:
-    """With a stride, each position within it adds up its own taps, so no zeros are multiplied."""
+    """The convolution's gradient with respect to its input.
+
+    Each offset within a stride sums only its own kernel taps, so that no zeros are multiplied.
+    """
     if stride == 1:
         return native(dy, kernel[::-1, ::-1].swapaxes(2, 3), 1)
     (images, height, width, _), size = dy.shape, len(kernel)
@@ -174,7 +182,7 @@ def _input_gradient(dy: jax.Array, kernel: jax.Array, stride: int) -> jax.Array:
     dpatches = dpatches.reshape(*dy.shape[:3], size, size, -1)
 
     def taps(offset: int) -> list[tuple[int, int]]:
-        """Those that read this position, each with the first output that does."""
+        """The kernel taps that read inputs at `offset`, each with the first output that does."""
         reach = offset + size // 2
         return [(t, before + (reach - t) // stride) for t in range(reach % stride, size, stride)]
 
@@ -190,7 +198,7 @@ def _input_gradient(dy: jax.Array, kernel: jax.Array, stride: int) -> jax.Array:
 
 
 def _kernel_gradient(x: jax.Array, dy: jax.Array, size: int, stride: int) -> jax.Array:
-    """Shifted copies and one matrix product."""
+    """The gradient with respect to the kernel, as one matrix product of shifted copies."""
     channels, features = x.shape[-1], dy.shape[-1]
     if stride > 1:
         return _summed_outer(_patches(x, size, stride), dy).reshape(size, size, channels, features)
@@ -220,7 +228,7 @@ def _outer(a: jax.Array, b: jax.Array) -> jax.Array:
 
 
 def _einsum(formula: str, a: jax.Array, b: jax.Array) -> jax.Array:
-    # A custom gradient is traced after the model's call has ended, so each product says it itself.
+    # A custom gradient is traced after the model's `products_in` has ended, so set it again here.
     with products_in(a.dtype):
         return jnp.einsum(formula, a, b)
 

@@ -1,4 +1,4 @@
-"""Flips and crops of a batch of images, chosen for each image apart."""
+"""Flips and crops of a batch of images, drawn independently for each image."""
 
 import jax
 import jax.numpy as jnp

@@ -34,7 +34,7 @@ class DenseNet(ImageBackbone):
         x = nn.relu(max_pool(BatchNorm(train, name="features.norm0")(x, mask)))
         layer = nn.remat(DenseLayer) if self.remat else DenseLayer
         for block, depth in enumerate(self.depths, 1):
-            # Every layer of a block would find the same statistics for a map, so it is done once.
+            # Every layer of a block needs the same batch statistics, so compute them once.
             known = prepare(x, mask, train)
             for number in range(1, depth + 1):
                 name = f"features.denseblock{block}.denselayer{number}"

@@ -10,7 +10,7 @@ from ocljax.core.rows import Scalar
 
 
 def warp(image: jax.Array, matrix: jax.Array) -> jax.Array:
-    """The nearest pixels, and 0 outside the image."""
+    """Apply the affine `matrix` with nearest-neighbour sampling, and 0 outside the image."""
     y, x = jnp.indices(image.shape[:2]) + 0.5
     column, row = (jnp.floor(a * x + b * y + c).astype(jnp.int32) for a, b, c in matrix)
     return image.at[row, column].get(mode="fill", fill_value=0, wrap_negative_indices=False)
@@ -21,14 +21,17 @@ def shear(x: Scalar = 0, y: Scalar = 0) -> jax.Array:
 
 
 def translation(image: jax.Array, x: Scalar = 0, y: Scalar = 0) -> jax.Array:
-    """By shares of the width and the height."""
+    """The matrix of a translation by fractions of the width and the height."""
     return jnp.array([[1, 0, x * image.shape[1]], [0, 1, y * image.shape[0]]], jnp.float32)
 
 
 def rotation(
     image: jax.Array, degrees: Scalar, scale: Scalar = 1, x: Scalar = 0, y: Scalar = 0
 ) -> jax.Array:
-    """Turn anticlockwise and enlarge about the centre, then move by shares of the sides."""
+    """The matrix that rotates anticlockwise and scales about the centre, then translates.
+
+    `x` and `y` are fractions of the width and the height.
+    """
     height, width = image.shape[:2]
     cos, sin = jnp.cos(jnp.radians(degrees)) / scale, jnp.sin(jnp.radians(degrees)) / scale
     moved_x, moved_y = width * (0.5 + x), height * (0.5 + y)
@@ -41,7 +44,10 @@ def rotation(
 
 
 def cutout(image: jax.Array, side: Scalar, x: Scalar, y: Scalar, fill: int) -> jax.Array:
-    """Fill a square, whose side is a share of the width, centred at shares of the sides."""
+    """Fill a square. Its `side` and its centre `x`, `y` are fractions of the image's size.
+
+    `side` and `x` are relative to the width, and `y` to the height.
+    """
     height, width = image.shape[:2]
     row, column = jnp.indices((height, width)) + 0.5
     distance = jnp.maximum(abs(column - x * width), abs(row - y * height))

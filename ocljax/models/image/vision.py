@@ -109,7 +109,7 @@ class LinearHead(nn.Module):
 def image_factory(
     name: str, summary: str, backbone: Callable[..., ImageBackbone], stem: str, default: str | None
 ) -> Callable[..., Model]:
-    """The factory of an architecture. All of them take the same settings.
+    """Make the public factory of an image architecture. All of them take the same settings.
 
     Args:
         summary: The first line of its docstring.
@@ -143,7 +143,7 @@ def image_factory(
 
 
 class _ResNetConfig(BaseModel):
-    """What transformers may vary in a ResNet without changing the shape of any tensor."""
+    """Options of a `transformers` ResNet that change no tensor's shape, and so must be checked."""
 
     hidden_act: Literal["relu"] = "relu"
     downsample_in_bottleneck: Literal[False] = False

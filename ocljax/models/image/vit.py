@@ -63,13 +63,13 @@ def vit_config(weights: str, revision: str = hub.MAIN) -> Config:
 
 
 def vit_files(weights: str, revision: str) -> dict[str, Path]:
-    """All but its tensors."""
+    """The model's config and preprocessor files, by name."""
     names = (hub.CONFIG, PREPROCESSOR)
     return {name: file for name in names if (file := hub.find(weights, name, revision))}
 
 
 class Block(nn.Module):
-    """A layer that normalises before each branch. The last gives the class token alone."""
+    """A pre-norm transformer layer. With `is_last`, it computes only the class token."""
 
     config: Config
     dtype: jnp.dtype
@@ -122,7 +122,7 @@ class VisionTransformer(ImageBackbone):
     def maps(self, x: jax.Array, mask: jax.Array, train: bool) -> jax.Array:
         config, seed = self.config, seed_of(self.make_rng("dropout")) if train else None
         with products_in(self.dtype):
-            # The sum of the branches stays float32, as some of its entries are very large.
+            # The residual stream stays float32, as some of its entries are very large.
             x = transformer.dropout(widened(self._tokens(x)), config.dropout, seed, -1)
             *full, last = (
                 Block(config, self.dtype, name=f"encoder.layer.{number}")
@@ -149,7 +149,7 @@ class VisionTransformer(ImageBackbone):
 
     @nn.nowrap
     def _run_blocks(self, params: list[PyTree], x: jax.Array, seed: jax.Array | None) -> jax.Array:
-        """A scan, so that one block is compiled for all."""
+        """Apply the blocks in a scan, so that only one block is compiled."""
         block = Block(self.config, self.dtype, parent=None)
         kept = jax.checkpoint_policies.save_only_these_names(*([] if self.remat else [PRODUCTS]))
 

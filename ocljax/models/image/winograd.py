@@ -40,7 +40,7 @@ def combine(matrix: np.ndarray, terms: Sequence[jax.Array]) -> list[jax.Array]:
 
 
 def stacked(matrix: np.ndarray, terms: Sequence[jax.Array], axis: int = 0) -> jax.Array:
-    """`combine`, along a new axis. It is one loop, where `jnp.stack` would branch at each entry."""
+    """`combine`, stacked on a new axis in one loop. `jnp.stack` would branch at each entry."""
     shape = [-1 if a == axis else 1 for a in range(terms[0].ndim + 1)]
     first, *rest = (
         column.reshape(shape).astype(term.dtype) * jnp.expand_dims(term, axis)
@@ -62,7 +62,7 @@ def tile_rows(x: jax.Array, margin: int = 0) -> list[jax.Array]:
 
 
 def to_maps(products: Sequence[jax.Array], shape: tuple[int, ...]) -> jax.Array:
-    """The maps, of this shape, that the six products stand for."""
+    """Apply the output transform to the six products, giving feature maps of `shape`."""
     images, height = shape[:2]
     rows = stacked(OUTPUT, [y.reshape(images, -1, *shape[2:]) for y in products], 2)
     return rows.reshape(images, -1, *shape[2:])[:, :height]

@@ -19,7 +19,7 @@ _TILE = 32  # XLA emits a product inline if one side is at most this, and the ot
 
 @jax.custom_jvp
 def product(x: jax.Array, kernel: jax.Array) -> jax.Array:
-    """`x @ kernel` for two matrices, with a kernel's gradient that is quick on a CPU."""
+    """`x @ kernel` for two matrices, with a custom kernel gradient that is fast on a CPU."""
     with products_in(kernel.dtype):
         return x @ kernel
 
@@ -51,7 +51,10 @@ Dense = partial(
 
 
 def dense_model(module: nn.Module, *, deterministic: bool) -> Model:
-    """A module whose parameters are all in `Dense` layers with biases, each called once."""
+    """Adapt a module to a `Model` that exposes its layers' inputs through `Model.dense`.
+
+    The module's parameters must all be in `Dense` layers with biases, each called once.
+    """
     model = from_linen(module)
 
     def layers(weights: Weights, x: jax.Array, shifts: PyTree) -> tuple[jax.Array, PyTree]:

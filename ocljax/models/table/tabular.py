@@ -57,7 +57,7 @@ class Tabular(nn.Module):
     def _embedded(self, x: jax.Array) -> jax.Array:
         if not (sizes := self.categories):
             return x
-        # From zero, so that a category which was never seen says nothing.
+        # Start at zero, so that a category which was never seen has no effect.
         table = self.param("embeddings", nn.initializers.zeros, (sum(sizes), self.embedding))
         codes = jnp.clip(x[:, : len(sizes)].astype(int), 0, np.array(sizes) - 1)
         embedded = _GAIN * table[codes + np.cumsum([0, *sizes[:-1]])]
@@ -66,7 +66,7 @@ class Tabular(nn.Module):
     def _member(
         self, number: int, x: jax.Array, given: jax.Array, train: bool
     ) -> tuple[jax.Array, jax.Array]:
-        """Its last hidden layer, and its outputs."""
+        """Run one member of the ensemble. Returns its last hidden layer and its outputs."""
         for width in self.hidden:
             # With only categories every input starts at 0, where a ReLU would pass no gradient.
             x = Dense(width, bias_init=nn.initializers.constant(0.01))(x)
@@ -74,7 +74,8 @@ class Tabular(nn.Module):
         head = Dense(self.outputs, name=f"output_{number}" if number else "output")
         outputs = head(self.output_gain * x)
         if self.hints:
-            # One weight for a hint serves all classes, so a class need not have had a run before.
+            # All classes share a hint's weight, so it also works for a class that has never come
+            # several times in a row.
             weights = Dense(self.hints)(x) + (np.arange(self.hints) == self.hints - 1)
             outputs += (weights[..., None] * given.reshape(len(x), self.hints, -1)).sum(1)
         return x, given[:, :1] + given[:, 1:2] * outputs if self.anchored else outputs
@@ -104,7 +105,7 @@ def tabular(
         outputs: The number of classes, or 1 for a regression.
         hidden: Each hidden layer's width.
         dropout: The share of hidden units that training drops.
-        embedding: The numbers that stand for a category.
+        embedding: The size of each category's embedding.
         categories: The first columns hold codes from 0, and this is how many each has. A config
             that reads a table sets it, and `hints` and `anchored`.
         members: How many networks are trained, each on its own loss. Their outputs are averaged.
@@ -113,7 +114,7 @@ def tabular(
         hints: The last columns are this many scores for each class. Their weighted sum is added to
             the logits.
         anchored: The last four columns are a level to add to the output, a unit to multiply it by,
-            a least value, and whether that holds.
+            a lower bound, and a flag for whether that bound applies.
     """
     if anchored and (hints or outputs > 1):
         raise InputError("anchored is for a regression, which has one output and no hints.")
@@ -131,14 +132,14 @@ def tabular(
 
 
 def shifted(weights: Weights, offsets: jax.Array) -> Weights:
-    """The weights whose outputs are greater by `offsets`."""
+    """Add `offsets` to the output layers' biases, and so to the model's outputs."""
     heads = {name: own for name, own in weights.params.items() if name.startswith("output")}
     heads = {name: {**own, "bias": own["bias"] + offsets} for name, own in heads.items()}
     return weights._replace(params={**weights.params, **heads})
 
 
 def regrown(arrays: Mapping[str, Any], old: Sequence[int], new: Sequence[int]) -> dict[str, Any]:
-    """Named arrays, in which each table of embeddings has zeros for the codes that are `new`."""
+    """Grow each embedding table in `arrays` with zeros, from `old` to `new` codes per column."""
     ends = np.repeat(np.cumsum(old, dtype=int), np.subtract(new, old, dtype=int))
     tables = {name: x for name, x in arrays.items() if name.endswith("embeddings")}
     return {**arrays, **{name: np.insert(x, ends, 0, axis=-2) for name, x in tables.items()}}

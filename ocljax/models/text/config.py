@@ -14,14 +14,14 @@ Pooling: TypeAlias = Literal["auto", "first", "mean", "max"]
 
 MODULES = "modules.json"
 
-# As sentence-transformers has spelled them.
+# The names that sentence-transformers has used for each kind of pooling.
 _POOLINGS = {"cls": "first", "cls_token": "first", "mean": "mean", "mean_tokens": "mean"}
 _POOLINGS |= {"max": "max", "max_tokens": "max"}
 _BERT_HEAD = {"seq_classif_dropout": 0.1}
 
 
 class Config(Sizes):
-    """The defaults are DistilBERT's."""
+    """A text encoder's architecture. The defaults are DistilBERT's."""
 
     model_type: str = "distilbert"
     vocab_size: Size = 30522
@@ -62,27 +62,27 @@ def encoder_config(weights: str, revision: str = hub.MAIN, pooling: Pooling = "a
 
 
 def encoder_files(weights: str, revision: str) -> dict[str, Path]:
-    """All but its tensors."""
+    """The encoder's config, pooling and tokenizer files, by name."""
     names = [hub.CONFIG, *_pooling_files(weights, revision)]
     files = {name: hub.resolve(weights, name, revision) for name in names}
     return files | tokenizer_files(weights, revision)
 
 
 def _pooling_files(weights: str, revision: str) -> list[str]:
-    """Those in which a sentence-transformers model says how its tokens make one vector."""
+    """The files that configure a sentence-transformers model's pooling, if it has any."""
     folder = _modules(weights, revision).get("Pooling")
     return [] if folder is None else [MODULES, f"{folder}/{hub.CONFIG}"]
 
 
 def _as_distilbert(config: dict[str, Any]) -> dict[str, Any]:
-    """A converted config may still hold keys that a DistilBERT ignores."""
+    """Keep only the keys that DistilBERT reads, since a converted config may hold others."""
     own = {"activation", "vocab_size", "max_position_embeddings", "n_layers", "n_heads", "dim"}
     own |= {"hidden_dim", "dropout", "attention_dropout", "seq_classif_dropout"}
     return {key: value for key, value in config.items() if key in own}
 
 
 def _modules(weights: str, revision: str) -> dict[str, str]:
-    """Each module's folder, by the name of its class."""
+    """The folder of each sentence-transformers module, by the name of its class."""
     listed = hub.optional_json(weights, MODULES, revision, list)
     try:
         modules = {module["type"].rpartition(".")[2]: module["path"] for module in listed}

@@ -39,7 +39,8 @@ _RENAMED = {
     r"\.gamma$": ".weight",
     r"\.beta$": ".bias",
 }
-# A larger section is always computed again. Adapters are chosen to save memory, and so keep less.
+# A section with more slots than this is always recomputed in the backward pass. The limit is lower
+# with adapters, since they are chosen to save memory.
 _MOST_SLOTS_KEPT, _MOST_WITH_ADAPTERS = 8192, 2048
 
 
@@ -69,7 +70,7 @@ class Encoder(nn.Module):
     def __call__(self, ids: jax.Array, mask: jax.Array, train: bool) -> jax.Array:
         _check_ids(ids, self.config)
         if self.config.padding:
-            # A row that only fills up the batch holds zeros, which would be a text of full length.
+            # A padding row holds zeros, which this model would read as a text of full length.
             ids = jnp.where(mask[:, None], ids, self.config.padding)
         seed = seed_of(self.make_rng("dropout")) if train else None
         # One row has nothing to share a bin with. Per-example gradients come this way under
@@ -81,7 +82,7 @@ class Encoder(nn.Module):
             return self.encode(ids, seed, pack)
 
     def _on_each_device(self, ids: jax.Array, seed: jax.Array | None, devices: int) -> jax.Array:
-        """Each device packs its own texts. XLA cannot divide a packing, and would repeat it."""
+        """Pack each device's texts separately. XLA cannot shard a packing, and would repeat it."""
         alone = self.clone(parent=None)
 
         def encode(shared: PyTree, texts: PyTree) -> Any:
@@ -153,13 +154,14 @@ class Encoder(nn.Module):
         layout: packing.Packing,
         section_slots: int,
     ) -> jax.Array:
-        """A scan, so that one layer is compiled for all."""
+        """Apply the layers in a scan, so that only one layer is compiled."""
         layer = Layer(self.config, self.dtype, parent=None)
-        # Room is set aside for a batch without padding, so only what is dear to repeat is kept.
+        # Memory is reserved as if no slot were padding, so save only the activations that are
+        # expensive to recompute.
         most = _MOST_WITH_ADAPTERS if self.config.lora_rank else _MOST_SLOTS_KEPT
         remat = self.remat or section_slots > most
         kept = jax.checkpoint_policies.save_only_these_names(*([] if remat else [PRODUCTS]))
-        # A section's first text is in no other section, so it tells their noise apart.
+        # A section's first text is in no other section, so its row seeds the section's dropout.
         leader, slots = layout.owner[0, 0], None
         if places is not None:
             leader = places.leader[layout.owner]
@@ -220,7 +222,7 @@ def text_model(
     pack: bool,
     lora: int | None,
 ) -> Model:
-    """With no `weights`, random ones."""
+    """Build a text encoder with a head. If `weights` is None, it starts from random weights."""
     load = partial(load_backbone, weights, revision=revision, renamed=_RENAMED) if weights else None
     config = config.model_copy(update={"lora_rank": lora})
     encoder = Encoder(config, compute_dtype(precision), pack, remat)

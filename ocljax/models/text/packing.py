@@ -34,7 +34,9 @@ class Packing(NamedTuple):
 
 
 class Places(NamedTuple):
-    """Where each text lies when a single device packs the whole batch. Dropout's noise follows it.
+    """Where each text would lie if a single device packed the whole batch.
+
+    Dropout is seeded from these places, so that it does not depend on the number of devices.
 
     Attributes:
         start: The slot of its first token, in the flattened bins.
@@ -48,7 +50,7 @@ class Places(NamedTuple):
     leader: jax.Array
 
     def slots(self, layout: Packing) -> jax.Array:
-        """That slot for each token of `layout`, which packs these texts another way."""
+        """The single-device slot of each token in `layout`, another packing of these texts."""
         return self.start[layout.owner] + layout.position.astype(jnp.uint32)
 
 
@@ -73,14 +75,14 @@ def lengths_of(ids: jax.Array, padding: int) -> jax.Array:
 
 
 def padded(lengths: jax.Array, width: int) -> Packing:
-    """Each text in its own row."""
+    """The layout without packing: each text in its own row."""
     row, position = jnp.indices((len(lengths), width))
     owner = jnp.where(position < lengths[:, None], row, PADDING)
     return Packing(owner, position, row * width + position)
 
 
 def packed(lengths: jax.Array, width: int) -> Packing:
-    """The texts in few bins, and those bins in the smallest set of sections that holds them."""
+    """Pack the texts into few bins, and those bins into the smallest set of sections that fits."""
     rows = len(lengths)
     bins, offsets = _first_fit_decreasing(lengths, width)
     needed = jnp.where(lengths > 0, bins + 1, 0).max()
@@ -97,9 +99,10 @@ def packed(lengths: jax.Array, width: int) -> Packing:
 
 
 def section_sizes(rows: int) -> list[int]:
-    """Sizes in the ratio 1, 2, 4 and the rest, whose sums come in steps of a sixteenth.
+    """The bins in each section: 1, 2 and 4 sixteenths of `rows`, and the rest.
 
-    Each section is compiled once, so more of them would cost time to save little work.
+    Their sums come in steps of a sixteenth. Each section is compiled separately, so more of them
+    would cost compile time to save little work.
     """
     sizes: list[int] = []
     for multiple in (1, 2, 4, rows):
@@ -108,7 +111,10 @@ def section_sizes(rows: int) -> list[int]:
 
 
 def _pieces(bins: int, width: int) -> int:
-    """The fewest equal ones of at most half a large section's slots, or else single bins."""
+    """How many equal pieces to compute a section in: 1 unless it has more than `LARGE` slots.
+
+    Otherwise, the fewest pieces of at most `LARGE // 2` slots, or else one for each bin.
+    """
     if bins * width <= LARGE:
         return 1
     enough = (n for n in range(1, bins) if bins % n == 0 and bins // n * width <= LARGE // 2)
@@ -118,13 +124,14 @@ def _pieces(bins: int, width: int) -> int:
 def map_sections(
     compute: Callable[[jax.Array, Packing, int], jax.Array], hidden: jax.Array, packing: Packing
 ) -> jax.Array:
-    """`compute(hidden, packing, the section's slots)` wherever a token is. The rest passes by."""
+    """Apply `compute(hidden, packing, section_slots)` to each section, skipping empty ones."""
 
     def in_pieces(hidden: jax.Array, part: Packing) -> jax.Array:
         slots, count = part.owner.size, _pieces(*part.owner.shape)
         if count == 1:
             return compute(hidden, part, slots)
-        # A section in use is nearly full. To skip a piece, JAX would copy the weights for each.
+        # Empty pieces are not skipped: a section in use is nearly full, and JAX would copy the
+        # weights for each conditional.
         split = jax.tree.map(lambda x: x.reshape(count, -1, *x.shape[1:]), (hidden, part))
         return jax.lax.map(lambda x: compute(x[0], x[1], slots), split).reshape(hidden.shape)
 

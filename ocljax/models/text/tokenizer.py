@@ -62,7 +62,7 @@ def first_position(config: dict[str, Any]) -> int:
 
 
 def tokenizer_files(weights: str, revision: str) -> dict[str, Path]:
-    """All that decides how a model's texts are read. Empty if it has no tokenizer."""
+    """The files that define a model's tokenizer, by name. Empty if it has none."""
     return files_of("tokenizer", weights, revision)
 
 
