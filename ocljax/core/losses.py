@@ -52,12 +52,16 @@ LOSSES: dict[str, tuple[Any, str]] = {
     **{loss.__name__: (loss, "regression") for loss in (squared, absolute, huber, poisson)},
     "cross_entropy": (cross_entropy, "classification"),
 }
-"""Each one's factory, and the task that it is for."""
+"""Each named loss's factory, and the task that it is for."""
 
 _Weight = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 _CLASS_WEIGHT = Setting(
     "class_weight", Literal["balanced", "none"] | dict[str, _Weight] | None, None
 )
+
+
+def is_poisson(given: Loss | str | Mapping[str, Any] | None) -> bool:
+    return (given.get("name") if isinstance(given, Mapping) else given) == "poisson"
 
 
 def loss_for(task: Task, given: Loss | str | Mapping[str, Any] | None) -> Loss | None:

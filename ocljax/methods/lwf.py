@@ -81,7 +81,7 @@ def lwf(
 
         def distilled_loss(outputs: jax.Array) -> jax.Array:
             if task.is_regression:
-                gap = task.loss(outputs, taught[:, 0])
+                gap = task.loss(outputs, task.value(taught))
             else:
                 gap = distance(taught, outputs, teacher.classes)
             return batch.mean(task.loss(outputs, batch.y) + teacher.active * alpha * gap)

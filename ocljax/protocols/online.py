@@ -10,6 +10,7 @@ import numpy as np
 
 from ocljax.core.debugging import eval_shape
 from ocljax.core.errors import InputError
+from ocljax.core.losses import is_poisson
 from ocljax.core.metrics import Metric
 from ocljax.core.model import Weights
 from ocljax.core.randomness import fold, seed_of
@@ -100,8 +101,8 @@ class OnlineProtocol(Protocol):
         x = jax.tree.map(jnp.asarray, x, is_leaf=lambda node: isinstance(node, list))
         model, mask = self.trainer.model, jnp.ones(len(jax.tree.leaves(x)[0]), bool)
         width = eval_shape(model.apply, state.learning.train.weights, x, mask, None)[0].shape[1]
-        model = self.trainer.predictor(Task(width if width > 1 else None))
-        return model.apply(self.serve(state), x, mask, None)[0]
+        task = Task(width if width > 1 else None, in_logs=is_poisson(self.trainer.loss))
+        return self.trainer.predictor(task).apply(self.serve(state), x, mask, None)[0]
 
     @abstractmethod
     def length(self, stream: Stream) -> int:

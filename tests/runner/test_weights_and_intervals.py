@@ -103,6 +103,27 @@ def test_the_poisson_loss_fits_a_poisson_regression():
         ocljax.fit(jax.random.key(0), stream, ocljax.linear(1), optax.sgd(1), loss="poisson")
 
 
+def test_a_strong_teacher_holds_a_poisson_model_where_it_began():
+    frame = counts()
+    frame.loc[200:, "y"] *= 3
+    config = config_for(frame, method={"name": "lwf", "alpha": 1000}, loss="poisson")
+    config["data"] |= {"task": "regression", "period": 200}
+    fitted = PoissonRegressor(alpha=0).fit(frame[["a"]][:200], frame.y[:200])
+    found = ocljax.run(config, {"optimizer.lr": 0.01}).predictions.prediction[200:]
+    np.testing.assert_allclose(found, fitted.predict(frame[["a"]][400:]), rtol=0.1)
+
+
+@pytest.mark.parametrize("loss", ["poisson", {"name": "poisson"}])
+def test_the_pure_functions_predict_the_log_of_a_poisson_mean(loss):
+    config = config_for(counts(), loss="poisson")
+    stream, key = ocljax.load_stream(config, {"data.task": "regression"}), jax.random.key(0)
+    model, x = ocljax.linear(1), stream.example()
+    protocol = ocljax.pds(model, ocljax.nbo(), optax.sgd(0.1), loss=loss)
+    weights = model.start(key, x)
+    found = protocol.predict(protocol.init(key, stream, weights), x + 1)
+    np.testing.assert_allclose(found, model.apply(weights, x + 1, np.ones(1, bool), None)[0])
+
+
 @pytest.mark.parametrize("batch", [1, 10, 500])
 @pytest.mark.parametrize("coverage", [0.5, 0.9])
 def test_intervals_keep_their_coverage_while_the_noise_grows(batch, coverage):

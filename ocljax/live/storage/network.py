@@ -59,20 +59,23 @@ class Network:
         chunks = _in_batches(forward, x, SCORING_BATCHES * self.config.batch_size)
         return np.concatenate([np.zeros((0, self.classes or 1), np.float32), *chunks])
 
+    @property
+    def _task(self) -> Task:
+        return Task(self.classes, in_logs=self.config.in_logs)
+
     @functools.cached_property
     def _forward(self) -> Callable[[PyTree, np.ndarray, np.ndarray], jax.Array]:
         use_program_cache()
         # Flatten once: passing the model's settings as a pytree would make each call far slower.
         own_rule = self.config.method if build_method(self.config.method).predict else None
         leaves, tree = jax.tree.flatten(jax.device_put((self.config.model, own_rule, self.weights)))
-        return functools.partial(_apply, tree, Task(self.classes), leaves)
+        return functools.partial(_apply, tree, self._task, leaves)
 
     def decide(self, outputs: np.ndarray) -> np.ndarray:
         """Turn outputs into class indices, or into values in the target's own units."""
         if self.classes:
             return outputs.argmax(-1)
-        values = Task(None, in_logs=self.config.in_logs).value(outputs)
-        return unscaled(values.astype(float), *self.scaling)
+        return unscaled(self._task.value(outputs).astype(float), *self.scaling)
 
     def save(self, folder: StateFolder, version: int) -> None:
         arrays = by_name(self.weights) | {"target_scaling": np.array(self.scaling, np.float64)}
