@@ -59,6 +59,7 @@ def test_a_pinned_model_moves_only_when_asked(model):
     model.update(batch(1))
     assert following.predict(rows).attrs["version"] == 1
     pd.testing.assert_frame_equal(pinned.predict(rows), first)
+    pd.testing.assert_frame_equal(pickle.loads(pickle.dumps(pinned)).predict(rows), first)
     assert (pinned.version, pinned.refresh()) == (0, 1)
     pd.testing.assert_frame_equal(pinned.predict(rows), following.predict(rows))
     assert pickle.loads(pickle.dumps(following)).version == 1

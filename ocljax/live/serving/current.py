@@ -13,15 +13,16 @@ _KEPT = 4
 class Serving:
     """Caches the folder and its predictors. Unless pinned, it reloads when the state changes."""
 
-    def __init__(self, path: Path, pinned: bool) -> None:
+    def __init__(self, path: Path, pinned: bool, folder: StateFolder | None = None) -> None:
         self._path, self._pinned = path, pinned
         self._lock = threading.RLock()
         self._predictors: dict[str, Predictor] = {}
-        self.refresh()
+        self._stamp = self._stamp_now()
+        self._folder = folder or read_folder(path)
 
-    def __reduce__(self) -> tuple[type, tuple[Path, bool]]:
-        """Pickle only the path and `pinned`, so that another process reads the folder itself."""
-        return Serving, (self._path, self._pinned)
+    def __reduce__(self) -> tuple[type, tuple]:
+        """A pinned model's copy keeps its version. Either copy reads the weights for itself."""
+        return Serving, (self._path, self._pinned, self._folder if self._pinned else None)
 
     def refresh(self) -> StateFolder:
         with self._lock:
