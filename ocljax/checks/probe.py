@@ -12,7 +12,7 @@ _SCORED_ROWS = 5000
 _VALIDATION_SHARE = 0.2
 _RESAMPLES = 200
 _CLEAR_GAP = 0.02
-"""The least that matters: in points, or for an error as a share of it."""
+"""The smallest gap that matters: absolute for a score, and relative for an error metric."""
 
 
 class Probe:

@@ -19,7 +19,7 @@ from ocljax.core.rows import Array, Index, PyTree, ceil_div
 Carry = TypeVar("Carry")
 
 _MOST_KEPT = 64
-"""A gradient keeps the carry of each turn. Past this many turns it keeps only their square root."""
+"""A gradient stores every iteration's carry, or about √n of them if there are more than this."""
 
 
 def fori_loop(

@@ -66,7 +66,7 @@ class MemoryRule:
 
 
 Eviction: TypeAlias = Literal["fifo", "reservoir"]
-"""The rules that follow from the seed, so that a plan can tell what the memory will hold."""
+"""Memory rules that depend on the seed alone, so that a plan can tell what the memory holds."""
 
 
 def evicted_slots(eviction: Eviction, arrivals: Array, capacity: int, key: Array) -> Array:

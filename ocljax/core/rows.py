@@ -16,7 +16,7 @@ Array: TypeAlias = Any
 """A JAX array inside a program, or a NumPy array on the host."""
 
 PADDING = -1
-"""The id of a row that is not there."""
+"""The id of a padding row."""
 
 
 def namespace(*arrays: Any) -> Any:

@@ -17,4 +17,4 @@ OBJECT_SOURCES = {
     "frame": "ocljax.data.sources.frame:frame",
     "stream": "ocljax.data.sources.objects:stream",
 }
-"""For data that is given in Python. A result's config has these names in the objects' place."""
+"""Sources for data passed as a Python object. A result's config has the name, not the object."""

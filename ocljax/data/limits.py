@@ -7,23 +7,23 @@ from ocljax.core.errors import InputError
 
 COLUMNS = 20_000
 UNPACKED_BYTES, UNPACKED_RATIO, DECODED_RATIO = 256_000_000, 100, 1000
-"""A file may grow beyond these bytes, or by its ratio, but not both.
+"""A file is refused if it unpacks to more than both this size and its ratio allow.
 
-Cells that are stored as runs, by dictionary or sparsely grow more than compressed bytes do.
+`DECODED_RATIO` is higher: run-length, dictionary and sparse encodings expand more than compression.
 """
 ROW_BYTES = 2**24
 SHEET_CELLS = 4_000_000
-"""That a sheet may span, unless its XML has more bytes than that."""
+"""The most cells that a sheet may span, or one per byte of its XML if that is more."""
 BATCH_ROWS = 2**17
-"""That a batch may have, unless the data has more."""
+"""The most rows in a batch, or the data's number of rows if that is more."""
 CLASSES = 50_000
 CATEGORIES = 100_000
-"""Distinct values of a categorical feature, in the rows that it is fitted on."""
+"""The most distinct values of a categorical feature, in the rows that it is fitted on."""
 INPUT_WIDTH = 100_000
-"""Numbers in a table's row once its categories are one-hot."""
+"""The most inputs in a table's row, after one-hot encoding."""
 IMAGE_PIXELS = 80_000_000
 IMAGE_SIDE = 2048
-"""Of an image as the model receives it."""
+"""The longest side, in pixels, of an image as the model receives it."""
 
 _BYTES_A_CELL, _BYTES_A_ROW = 8, 64
 _FILLED_CELL = re.compile(rb'<(?:\w+:)?c [^>]*?\br="([A-Z]+)([0-9]+)"[^>/]*>')

@@ -24,7 +24,7 @@ from ocljax.storage.arrays import under
 from ocljax.storage.files import write_whole
 
 FORMAT = 1
-"""Of a saved estimator."""
+"""The version of a saved estimator's file format."""
 
 _FEWEST_ROWS, _REFITTED_AT = 20, 4
 _LABEL, _WEIGHT, _CALL = "ocljax label", "ocljax weight", "ocljax call"

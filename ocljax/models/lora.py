@@ -12,7 +12,7 @@ from ocljax.core.model import Model, Weights
 from ocljax.core.rows import PyTree
 
 FROZEN = "frozen"
-"""Where an adapted model's `stats` hold the rest of its backbone."""
+"""The key in a LoRA model's `stats` that holds the backbone's frozen weights."""
 
 _FACTORS = ("lora_a", "lora_b")
 

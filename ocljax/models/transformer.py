@@ -16,7 +16,7 @@ from ocljax.models.lora import Adapted, merged_kernel
 from ocljax.models.precision import widened
 
 PRODUCTS = "matrix products"
-"""Names the activations that are dear to compute again."""
+"""The `checkpoint_name` of the activations that are expensive to recompute."""
 
 normal = nn.initializers.normal(0.02)
 Dense = partial(nn.Dense, kernel_init=normal)

@@ -17,7 +17,7 @@ from ocljax.protocols.metrics import Scored
 Tree = TypeVar("Tree")
 
 SCORING_BATCHES = 4
-"""Scoring keeps no activations, so this many batches fit where one is trained."""
+"""Scoring stores no activations, so this many batches fit in one training batch's memory."""
 
 UNREAD = np.full((), np.finfo(np.float32).min)
 """The output for a row that turned out to be damaged. NaN would mean that the run diverged."""

@@ -12,7 +12,7 @@ from ocljax.core.keys import dotted, varying
 from ocljax.results.result import Result
 
 NETWORK_KEYS = ("model", "initial", "optimizer", "batch_size", "loss")
-"""The parts of a config that do not reach an estimator which is retrained."""
+"""The config sections that do not affect the estimator of the `retrain` method."""
 
 _MARKS: dict[str, Callable[[Result], str]] = {
     "code": lambda run: run.environment.get("code", ""),

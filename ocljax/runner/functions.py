@@ -42,7 +42,7 @@ from ocljax.storage.cache import MemoryCache
 from ocljax.storage.program_cache import jax_settings, remembered
 
 WEIGHTS = "learning/train/weights/"
-"""Where a state holds the weights that are trained."""
+"""The prefix of the trained weights' names in a run's state."""
 
 _TRACED_ROWS = 64
 _PLANNED_ROWS, _MOST_STEPS = 2**15, 1024

@@ -3,7 +3,7 @@
 import numpy as np
 
 NEVER = 2**30
-"""The period of a label that does not come."""
+"""The arrival period of a label that never arrives."""
 
 PATIENCE = 2
 """How many periods early labels wait for more, after the last have come."""

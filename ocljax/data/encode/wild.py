@@ -9,7 +9,7 @@ from ocljax.streams.arrays import is_constant, mean_and_scale
 # prices in public streams reach 92 standard deviations, in jumps of up to 9 times.
 TAME, LEAP = 100, 20
 FAR = 1000
-"""A value this far out gets a note even if it came by steps."""
+"""A value this many standard deviations out gets a note, even if it was reached gradually."""
 _SHORTEST_LEAP, _LEAP_OF_NINES = 6, 2
 # `_LASTING` outliers within `_WITHIN` rows are a real shift in the column, not mistakes.
 _LASTING, _WITHIN = 5, 100

@@ -11,7 +11,7 @@ DateOrder: TypeAlias = Literal["dmy", "mdy", "ymd"]
 
 T = TypeVar("T")
 Added: TypeAlias = Annotated[T | None, Field(exclude_if=lambda value: value is None)]
-"""A field that an earlier format lacks. It is saved only if set, so a folder keeps its format."""
+"""A field that older formats lack. It is saved only if set, so old folders keep their format."""
 
 _MISSING = frozenset(
     {"na", "n/a", "n.a.", "#n/a", "#na", "<na>", "nan", "-nan", "nat", "null", "(null)", "\\n"}

@@ -16,7 +16,7 @@ from ocljax.core.errors import InputError, unknown
 from ocljax.data import limits
 
 MIXED = pa.struct({"text": pa.large_string(), "number": pa.float64()})
-"""A column of numbers and words. A cell that was stored as a number keeps it beside its text."""
+"""The type of a column of numbers and text. A numeric cell has both its value and its text."""
 
 
 @functools.lru_cache(maxsize=2**12)

@@ -11,10 +11,10 @@ from ocljax.live.storage.records import Check, Flips, LostClass
 from ocljax.results.display import readable
 
 ONLINE_SCORES = 6
-"""How many online scores make the recent range."""
+"""How many of the latest online scores define the range that `shift_warning` compares with."""
 
 CLEARLY = 3
-"""Standard errors. Each update makes several checks, so two would fail too many by chance."""
+"""The significance threshold, in standard errors. With several checks an update, 2 is too low."""
 
 _TELLING_POINTS = 0.1
 # Minimum tolerances: on a large set, sampling noise is less than the noise of training itself.

@@ -17,7 +17,7 @@ from ocljax.live.storage.records import Version
 
 FEWEST_FOR_SIZE = 20
 FAR_TARGET, FAR_FEATURE = 3, 5
-"""How many widths of the known range beyond it a value is far."""
+"""How far outside the known range a value is an outlier, in widths of that range."""
 
 _STRETCHES, _STRETCH_ROWS = 12, 100
 _MOST_KNOWN, _MOST_CODES = 5000, 8

@@ -25,7 +25,7 @@ DIVERGED = (
 )
 
 _LASTING = 2
-"""How many batches must have been held before one that shows a change to be lasting."""
+"""How many batches in a row must be held back before the next can show that a change is lasting."""
 _FEWEST_OF_THE_FIRST = 100
 
 

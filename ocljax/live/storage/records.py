@@ -10,9 +10,9 @@ from ocljax.data.encode.encoder import Encoder
 from ocljax.data.read.conventions import Conventions, Record
 
 FORMAT = 4
-"""Of a folder. Each earlier one is migrated when it is next written, and keeps its own encoder."""
+"""The state folder's format. An older folder migrates on its next write, and keeps its encoder."""
 OUTPUT_FORMAT = 1
-"""Of what `--json` prints."""
+"""The format of what `--json` prints."""
 
 Action: TypeAlias = Literal["init", "update", "label", "accept", "rollback"]
 AlarmKind: TypeAlias = Literal[

@@ -20,7 +20,7 @@ T = TypeVar("T")
 _FEW_CHANNELS = 8
 
 WINOGRAD_FROM = 4_000_000
-"""Pixels × channels × features, for the gradients. A smaller layer gains too little."""
+"""The least pixels × channels × features at which gradients gain enough from Winograd."""
 
 _FORWARD_FROM = 5  # Times `WINOGRAD_FROM`, as the plain forward convolution is fast already.
 

@@ -16,7 +16,7 @@ import numpy as np
 from ocljax.core.rows import PADDING, PyTree, ceil_div
 
 LARGE = 8192
-"""The slots beyond which a section is computed in pieces."""
+"""A section with more slots than this is computed in pieces."""
 
 
 class Packing(NamedTuple):
