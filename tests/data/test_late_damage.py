@@ -8,6 +8,7 @@ from PIL import Image
 
 import ocljax
 from ocljax.core.host_rows import Streamed, are_sound
+from ocljax.data.images.decoding import Pixels, UnreadableError
 from ocljax.runner import run_spec
 
 DAMAGED = 21
@@ -66,6 +67,26 @@ def test_advice_keeps_the_later_rows_in_their_own_periods(tmp_path):
     changes = {"data.initial_periods": 5, "method": "fbo", "metric": "mae"}
     seeds = [ocljax.run(config, changes | {"seed": seed}).curves["online"] for seed in advice.seeds]
     np.testing.assert_allclose(advice.options["frozen"].curve, np.mean(seeds, 0), rtol=1e-5)
+
+
+@pytest.mark.parametrize("failures", [1, 2])
+def test_a_sound_photo_is_skipped_only_if_it_fails_twice_and_is_then_named(
+    tmp_path, monkeypatch, failures
+):
+    config, decode = config_in(tmp_path / "photos", 0), Pixels.decode
+    dataset = run_spec(config).data.dataset
+    errors = [UnreadableError("cannot be decoded (Stale file handle)")] * failures
+
+    def flaky(*arguments):
+        if errors:
+            raise errors.pop()
+        return decode(*arguments)
+
+    monkeypatch.setattr(Pixels, "decode", flaky)
+    is_skipped = not are_sound(Streamed(dataset.x).take(np.array([3]))).item()
+    errors.clear()
+    is_named = any("3.png cannot be decoded (Stale" in note for note in dataset.all_notes())
+    assert is_skipped == is_named == (failures == 2)
 
 
 def test_it_is_refused_unless_it_may_be_skipped(tmp_path):

@@ -1,9 +1,10 @@
 """Image files as rows that are decoded when they are read."""
 
+import contextlib
 import io
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
@@ -29,6 +30,7 @@ class ImageFiles:
         embedded: Gives a row's bytes, if the table holds them in place of a file.
         damage: If unchecked files may be skipped, the folder that records those found damaged.
         skips: Whether a damaged file yields a `stand_in` row, which the reader must mask.
+        skipped: Why this process skipped each row that it did. Copies share the dictionary.
     """
 
     root: Path
@@ -38,6 +40,7 @@ class ImageFiles:
     embedded: Callable[[int], bytes | None] | None = None
     damage: Path | None = None
     skips: bool = False
+    skipped: dict[int, str] = field(default_factory=dict, compare=False)
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -53,12 +56,14 @@ class ImageFiles:
 
     def damage_notes(self) -> list[str]:
         """Report the files that training skipped as damaged, in this process or an earlier one."""
-        problems = []
-        for row in sorted(int(mark.name) for mark in self.damage.glob("*")) if self.damage else ():
+        reasons = dict(self.skipped)
+        marked = {int(mark.name) for mark in self.damage.glob("*")} if self.damage else set()
+        for row in marked - reasons.keys():
             try:
                 self.decode(row)
             except UnreadableError as reason:
-                problems.append(f"{self.path(row)} {reason}")
+                reasons[row] = str(reason)
+        problems = [f"{self.path(row)} {reason}" for row, reason in sorted(reasons.items())]
         listed = "; ".join(problems[:3]) + "; ..." * (len(problems) > 3)
         note = (
             f"{len(problems):,} image(s) turned out to be unreadable in training. They are "
@@ -99,12 +104,16 @@ class ImageFiles:
         return rows.reshape(*ids.shape, *self.pixels.shape)
 
     def _decoded(self, row: int) -> np.ndarray:
+        # Try twice, because a read from a network disk can fail once.
+        with contextlib.suppress(UnreadableError):
+            return self.decode(row)
         try:
             return self.decode(row)
         except UnreadableError as reason:
             if self.skips and self.damage:
                 self.damage.mkdir(parents=True, exist_ok=True)
                 (self.damage / str(row)).touch()
+                self.skipped[int(row)] = str(reason)
                 return stand_in(self.pixels.shape, self.dtype)
             raise InputError(
                 f"The image {self.path(row)} {reason}. Replace it, or leave such files out "
