@@ -27,6 +27,13 @@ class OnlineProtocol(Protocol):
 
     def init(self, key: jax.Array, stream: Stream, weights: Weights) -> Any:
         """The state before the stream begins, from the initial model's weights."""
+        # `predict` is given no stream, so only the loss can tell a hook that outputs are logs.
+        trainer = self.trainer
+        if trainer.method.predict and stream.task.in_logs and not is_poisson(trainer.loss):
+            raise InputError(
+                "This stream was loaded for the poisson loss, and the method has a predict hook. "
+                'Give the protocol loss="poisson" too.'
+            )
         return self._first_state(seed_of(key), stream, weights)
 
     def step(self, state: Any, stream: Stream) -> tuple[Any, Any]:

@@ -1,6 +1,9 @@
 """`data.weight`, the Poisson loss and `interval`, beside scikit-learn and closed forms."""
 
+import dataclasses
+
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 import pandas as pd
@@ -122,6 +125,40 @@ def test_the_pure_functions_predict_the_log_of_a_poisson_mean(loss):
     weights = model.start(key, x)
     found = protocol.predict(protocol.init(key, stream, weights), x + 1)
     np.testing.assert_allclose(found, model.apply(weights, x + 1, np.ones(1, bool), None)[0])
+
+
+def doubled():
+    """Its `predict` depends on whether the model's outputs are logs."""
+
+    def predict(learner, weights, extra, batch):
+        outputs = learner.model.apply(weights, batch.x, batch.mask, None)[0]
+        return jnp.log(2 * learner.task.value(outputs))[:, None]
+
+    return dataclasses.replace(ocljax.nbo(), predict=predict)
+
+
+def test_a_predict_hook_knows_that_poisson_outputs_are_logs():
+    config = config_for(counts(), loss="poisson")
+    stream, key = ocljax.load_stream(config, {"data.task": "regression"}), jax.random.key(0)
+    model, x = ocljax.linear(1), stream.example()
+    weights = model.start(key, x)
+    protocol = ocljax.pds(model, doubled(), optax.sgd(0.1), loss="poisson")
+    found = protocol.predict(protocol.init(key, stream, weights), x)
+    plain = model.apply(weights, x, np.ones(1, bool), None)[0]
+    np.testing.assert_allclose(found, plain + np.log(2), atol=1e-6)
+    with pytest.raises(ocljax.InputError, match='loss="poisson"'):
+        ocljax.pds(model, doubled(), optax.sgd(0.1)).init(key, stream, weights)
+
+
+def test_a_live_models_predict_hook_knows_that_poisson_outputs_are_logs(tmp_path):
+    counts().to_csv(path := tmp_path / "counts.csv", index=False)
+    config = config_for(counts(), loss="poisson")
+    config["data"] |= {"source": "table", "path": str(path), "task": "regression"}
+    plain, twice = (
+        ocljax.LiveModel.init(config | {"method": method}, tmp_path / name).predict(path).prediction
+        for name, method in (("plain", "nbo"), ("twice", doubled))
+    )
+    np.testing.assert_allclose(twice, 2 * plain, rtol=1e-4)
 
 
 @pytest.mark.parametrize("batch", [1, 10, 500])
