@@ -20,15 +20,14 @@ _GOLDEN = np.uint32(0x9E3779B9)
 
 
 def jit_unless_numpy(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Jit `function` for JAX arrays. For NumPy arrays call it directly, with overflow allowed."""
+    """Jit `function` for JAX arrays. For NumPy arrays call it directly. Integers may overflow."""
     jitted = jax.jit(function)
 
     @functools.wraps(function)
     def either(*arrays: Any) -> Any:
-        if namespace(arrays) is jnp:
-            return jitted(*arrays)
+        # With jit disabled, NumPy scalars reach NumPy's arithmetic even beside JAX arrays.
         with np.errstate(over="ignore"):
-            return function(*arrays)
+            return (jitted if namespace(arrays) is jnp else function)(*arrays)
 
     return either
 

@@ -53,6 +53,7 @@ def test_without_jit_a_breakpoint_sees_numbers_and_the_result_is_the_same(config
     assert min(seen) > 0
 
 
+@pytest.mark.filterwarnings("error:overflow")
 def test_without_jit_an_update_may_branch_on_a_number(config):
     def branching():
         def update(learner, state, extra, batches, key):
