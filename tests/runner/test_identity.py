@@ -223,7 +223,7 @@ def test_an_id_is_the_same_in_another_process(config, tmp_path):
 def dated_table(path, classes=("no", "yes"), year=2023, sites="uv"):
     def change(rows):
         for n, row in enumerate(rows):
-            day = np.datetime64(f"{year}-01-01") + n
+            day = np.datetime64(f"{year}-01-01") + np.timedelta64(n, "D")
             row.update(day=day, high=classes[int(row["high"])], site=sites[n % 2])
 
     config = config_for(write_table(path, change)) | {"slices": ["site"]}

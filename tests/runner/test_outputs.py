@@ -25,7 +25,7 @@ def table(tmp_path_factory):
                 if number % 50 == 49
                 else ("low", "mid", "top")[np.digitize(row["amount"], [45, 55])]
             )
-            row["day"] = np.datetime64("2024-01-01") + number
+            row["day"] = np.datetime64("2024-01-01") + np.timedelta64(number, "D")
         rows.reverse()
 
     return write_table(tmp_path_factory.mktemp("outputs") / "t.csv", change)
